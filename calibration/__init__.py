@@ -1,0 +1,1 @@
+"""Photos to activation ranges to a graph with Q/DQ nodes."""
