@@ -1,0 +1,1 @@
+"""The parts of scripts/train_demo.py: the network, its examples, its loss and its export."""
