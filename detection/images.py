@@ -1,0 +1,78 @@
+"""Decodes an image file to upright RGB pixels on the CPU."""
+
+import io
+from typing import cast
+
+import numpy as np
+import pi_heif
+import simplejpeg
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from detection import jpeg
+from detection.errors import BadImageError, NotAnImageError, TooLargeError, TrtserveError
+from detection.results import Pixels
+
+MAX_PIXELS = 100_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".heic", ".heif"}
+)
+
+pi_heif.register_heif_opener()
+# Pillow's own limit is lower than `max_pixels`, which is checked before any pixel is decoded.
+Image.MAX_IMAGE_PIXELS = None
+
+
+def decode_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Pixels:
+    """The first frame of any of `FORMATS`, turned as its EXIF data says. Alpha is dropped, as YOLO training does."""
+    if not data:
+        raise BadImageError("The image is empty.")
+    try:
+        if data.startswith(jpeg.SIGNATURE):
+            return _decode_jpeg(data, max_pixels)
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            check_size(image.width, image.height, max_pixels)
+            return _rgb(ImageOps.exif_transpose(image))
+    except UnidentifiedImageError:
+        raise NotAnImageError(f"This is not an image in a readable format ({', '.join(FORMATS)}).") from None
+    except (TrtserveError, MemoryError):
+        raise
+    except Exception as error:  # Each codec has its own exception types for a damaged file.
+        raise BadImageError(f"The image is damaged or truncated: {error}") from error
+
+
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    """Refuses an image of more than `max_pixels`."""
+    if width * height > max_pixels:
+        raise TooLargeError(
+            f"The image is {width} x {height} pixels, past the limit of {max_pixels / 1e6:g} megapixels. Scale it down."
+        )
+
+
+def turn_upright(pixels: Pixels, orientation: int) -> Pixels:
+    """Applies an EXIF orientation."""
+    if orientation in (2, 3, 7, 8):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 6, 7):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels.transpose(1, 0, 2) if orientation > 4 else pixels)
+
+
+def _decode_jpeg(data: bytes, max_pixels: int) -> Pixels:
+    header = jpeg.read_header(data)
+    check_size(header.width, header.height, max_pixels)
+    if header.subsampling is not None:
+        return turn_upright(simplejpeg.decode_jpeg(data, strict=False), header.orientation)
+    with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
+        return turn_upright(_rgb(image), header.orientation)
+
+
+def _rgb(image: Image.Image) -> Pixels:
+    if image.mode == "F":
+        raise NotAnImageError("The image has floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit values at 255.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif "transparency" in image.info:
+        image = image.convert("RGBA")
+    return cast(Pixels, np.asarray(image.convert("RGB")))

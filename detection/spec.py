@@ -1,0 +1,88 @@
+"""Everything needed to feed a detector's graph and to read its outputs."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Coding = Literal["xywh", "grid", "anchor", "distance", "rows"]
+"""How a cell's box channels give a box, with (x, y) the cell's column and row:
+
+xywh      centre and size in pixels.
+grid      YOLOX: centre (v + (x, y)) * stride, size exp(v) * stride.
+anchor    YOLOv5, with s = sigmoid(v): centre (2s - 0.5 + (x, y)) * stride, size (2s)^2 * anchor.
+distance  YOLOv8: left, top, right and bottom distances from the cell's centre, in strides. With `bins` > 1 each
+          is the expectation of a softmax over that many channels (DFL).
+rows      finished detections: corners in pixels. The score is one channel, and the class id is the next.
+"""
+
+
+class Record(BaseModel):
+    """A value that is stored on disk."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Preprocessing(Record):
+    """How pixels become the graph's input. The defaults are Ultralytics'."""
+
+    bgr: bool = False
+    scale: float = 1 / 255
+    centred: bool = True
+    grey: int = 114
+
+
+class Channels(Record):
+    """A run of channels: the graph output that holds it, and where it starts."""
+
+    output: str
+    first: int = 0
+
+
+class Level(Record):
+    """A grid of cells that each predict one box. A YOLOv5 head has one level per anchor shape."""
+
+    box: Channels
+    scores: Channels
+    objectness: Channels | None = None
+    rows: int
+    columns: int
+    first_cell: int = 0
+    """Where the grid starts in an output that holds several grids end to end."""
+    stride: float = 1.0
+    anchor: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def cells(self) -> int:
+        return self.rows * self.columns
+
+
+class Head(Record):
+    """Where a graph's outputs hold boxes and scores.
+
+    Per image, each output is `[channels, *cells]`, or `[*cells, channels]` when `channels_last`.
+    """
+
+    coding: Coding
+    classes: int
+    levels: tuple[Level, ...]
+    bins: int = 1
+    logits: bool = False
+    """Scores and objectness still need their sigmoid."""
+    channels_last: bool = False
+    nms_free: bool = False
+    """The model was trained to give one box per object, so nothing is suppressed."""
+
+    @property
+    def cells(self) -> int:
+        return sum(level.cells for level in self.levels)
+
+
+class ModelSpec(Record):
+    """A detector whose graph has one `[batch, 3, height, width]` input."""
+
+    layout: str
+    height: int
+    width: int
+    labels: tuple[str, ...]
+    preprocessing: Preprocessing
+    head: Head

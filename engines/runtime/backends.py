@@ -1,0 +1,58 @@
+"""Chooses and opens a back end, importing its libraries only then."""
+
+import ctypes
+import importlib.util
+from dataclasses import dataclass
+
+from detection.errors import InvalidError
+from engines.runtime.protocol import Backend, BackendChoice, BackendName
+
+_GPU_MODULES = ("tensorrt", "pycuda", "cuda")
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The back end to use, a sentence that says why, and how many devices it has."""
+
+    name: BackendName
+    reason: str
+    devices: int = 1
+
+
+def select_backend(choice: BackendChoice) -> Selection:
+    """Decides without making a CUDA context, so a supervisor may call it. `tensorrt` never falls back."""
+    if choice == "cpu":
+        return Selection("cpu", "It was asked for.")
+    devices = _count_gpus()
+    missing = [name for name in _GPU_MODULES if importlib.util.find_spec(name) is None]
+    if devices and not missing:
+        return Selection("tensorrt", f"Found TensorRT and {devices} NVIDIA GPU{'s' * (devices > 1)}.", devices)
+    obstacle = (
+        f"There is an NVIDIA GPU, but Python lacks {', '.join(missing)}: install trtserve with its `gpu` extra."
+        if devices
+        else "No NVIDIA GPU or driver was found."
+    )
+    if choice == "tensorrt":
+        raise InvalidError(f"The tensorrt back end cannot run. {obstacle} `trtserve doctor` shows what is there.")
+    return Selection("cpu", obstacle)
+
+
+def open_backend(name: BackendName, device: int = 0, lanes: int | None = None) -> Backend:
+    """Opens one device. The caller closes it."""
+    if name == "cpu":
+        from engines.runtime.cpu import CpuBackend
+
+        return CpuBackend(lanes)
+    from engines.runtime.gpu import GpuBackend
+
+    return GpuBackend(device, lanes)
+
+
+def _count_gpus() -> int:
+    """Asks the driver, which honours CUDA_VISIBLE_DEVICES and, unlike NVML, exists on a Jetson."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value

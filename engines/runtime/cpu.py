@@ -1,0 +1,85 @@
+"""The CPU back end: ONNX Runtime and the NumPy reference. It runs anywhere, and the GPU path is tested against it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from calibration.sessions import VERSION, Session, usable_cores
+from detection.errors import InvalidError, TrtserveError
+from detection.letterbox import letterbox, place
+from detection.nms import detections_from_outputs
+from detection.pictures import Picture
+from detection.results import Detections, Floats, Options
+from detection.spec import ModelSpec
+from engines.runtime.protocol import BackendName, BatchResult, Plan, PlanOptions, Precision, Progress, StageSeconds
+
+_LANES = 2
+
+
+class CpuEngine:
+    """Runs one image at a time: on a CPU a batch is no faster, and makes its first image wait for its last."""
+
+    max_batch = 1
+
+    def __init__(self, session: Session, spec: ModelSpec) -> None:
+        self._session, self._spec = session, spec
+        session.run(np.zeros((1, 3, spec.height, spec.width), np.float32))
+
+    def detect(self, pictures: Sequence[Picture], options: Sequence[Options]) -> BatchResult:
+        results: list[Detections | TrtserveError] = []
+        seconds = np.zeros(4)
+        for picture, wanted in zip(pictures, options, strict=True):
+            marks = [perf_counter()]
+            try:
+                pixels = picture.pixels()
+            except TrtserveError as error:
+                results.append(error)
+                continue
+            marks.append(perf_counter())
+            placement = place(picture.width, picture.height, self._spec)
+            tensor = letterbox(pixels, self._spec, placement)
+            marks.append(perf_counter())
+            outputs = {name: value[0] for name, value in self._session.run(tensor[None]).items()}
+            marks.append(perf_counter())
+            results.append(detections_from_outputs(outputs, self._spec.head, wanted, placement))
+            seconds += np.diff([*marks, perf_counter()])
+        return BatchResult(results, StageSeconds(*seconds.tolist()))
+
+    def close(self) -> None:
+        del self._session
+
+
+class CpuBackend:
+    """With two lanes, one image's NumPy work overlaps the other's convolutions."""
+
+    name: BackendName = "cpu"
+    target = "cpu"
+    decodes_jpeg = False
+
+    def __init__(self, lanes: int | None = None) -> None:
+        cores = usable_cores()
+        self.lanes = lanes or min(_LANES, cores)
+        self.description = f"CPU ({cores} cores), ONNX Runtime {VERSION}"
+        # Each lane's own thread computes too, beside the pool that the lanes share.
+        self._threads = max(1, cores - self.lanes + 1)
+
+    def compile(self, graph: onnx.ModelProto, spec: ModelSpec, options: PlanOptions, progress: Progress) -> Plan:
+        if options.precision == "fp16":
+            raise InvalidError("The cpu back end has no fp16. Use --precision fp32 or int8, or build on a GPU.")
+        progress(1.0)
+        return Plan(graph.SerializeToString())
+
+    def load(self, plan: bytes, spec: ModelSpec) -> CpuEngine:
+        return CpuEngine(Session(plan, self._threads), spec)
+
+    def trace(
+        self, graph: onnx.ModelProto, precision: Precision, inputs: Iterable[Floats]
+    ) -> Iterator[dict[str, NDArray[Any]]]:
+        return map(Session(graph).run, inputs)
+
+    def close(self) -> None:
+        """Holds nothing."""

@@ -1,0 +1,106 @@
+"""What every back end offers. Importing this loads neither TensorRT nor ONNX Runtime."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from numpy.typing import NDArray
+
+from detection.errors import TrtserveError
+from detection.pictures import Picture
+from detection.results import Detections, Floats, Options
+from detection.spec import ModelSpec
+from engines.fusion import Fusion
+
+if TYPE_CHECKING:
+    import onnx
+
+BackendName = Literal["tensorrt", "cpu"]
+BackendChoice = Literal["auto", "tensorrt", "cpu"]
+Precision = Literal["fp32", "fp16", "int8"]
+
+Progress = Callable[[float], None]
+"""Told the fraction done, from 0 to 1."""
+
+
+class DeviceError(TrtserveError):
+    """The GPU failed. Its context may be lost, so the process that sees this should exit."""
+
+    status = 503
+
+
+@dataclass(frozen=True, slots=True)
+class PlanOptions:
+    precision: Precision
+    max_batch: int = 32
+    optimization_level: int = 3
+    timing_cache: Path | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A compiled graph: a plain TensorRT file, or for the CPU the ONNX itself."""
+
+    data: bytes
+    fusion: Fusion | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StageSeconds:
+    """How long a whole batch spent in each stage. On a GPU these come from CUDA events."""
+
+    decode: float
+    preprocess: float
+    inference: float
+    nms: float
+
+
+@dataclass(frozen=True, slots=True)
+class BatchResult:
+    results: list[Detections | TrtserveError]
+    """In the order of the pictures. One that cannot be decoded has its error here, and harms no other."""
+    seconds: StageSeconds
+    cpu_decoded: int = 0
+    """JPEGs that the hardware decoder refused, which were then decoded on the CPU."""
+
+
+class Engine(Protocol):
+    """A loaded, warm plan."""
+
+    max_batch: int
+
+    def detect(self, pictures: Sequence[Picture], options: Sequence[Options]) -> BatchResult:
+        """Runs 1 to `max_batch` pictures, each with its own options. Keeps no reference to their data.
+
+        Blocks until done. As many threads as the back end has `lanes` make progress at once, over all its engines.
+        """
+
+    def close(self) -> None:
+        """Frees the engine. No `detect` may be running on it."""
+
+
+class Backend(Protocol):
+    """One device. Any thread may call it, and `load` may run while other engines serve."""
+
+    name: BackendName
+    description: str
+    """For people: the card and library versions."""
+    target: str
+    """A plan loads only where this is the same as where it was compiled."""
+    lanes: int
+    """How many batches should be in flight."""
+    decodes_jpeg: bool
+    """Pictures should be made with `keep_jpeg`."""
+
+    def compile(self, graph: "onnx.ModelProto", spec: ModelSpec, options: PlanOptions, progress: Progress) -> Plan:
+        """Compiles an FP32 graph, which for int8 holds Q/DQ nodes. Its batch axis is dynamic, or else 1."""
+
+    def load(self, plan: bytes, spec: ModelSpec) -> Engine: ...
+
+    def trace(
+        self, graph: "onnx.ModelProto", precision: Precision, inputs: Iterable[Floats]
+    ) -> Iterator[dict[str, NDArray[Any]]]:
+        """Yields all the graph's outputs for each `[1, 3, height, width]` input, as this device computes them."""
+
+    def close(self) -> None: ...
