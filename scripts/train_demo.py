@@ -16,23 +16,34 @@ from demo_training.network import Network
 from service.demo import DETECTOR, LABELS
 
 _BATCH = 16
-_PEAK_LEARNING_RATE = 6e-3
 _REPORT_EVERY = 100
 
 
 def train(examples: Examples, steps: int) -> Network:
-    """Fit a new network to `examples`."""
-    network = Network(len(LABELS)).to(memory_format=torch.channels_last)
+    """Fit a new network to `examples` in `steps` steps, and finish it in a quarter as many."""
+    torch.manual_seed(0)
+    network = Network(len(LABELS))
+    _fit(network, examples, steps, peak_learning_rate=6e-3, blanks=0)
+    # Without this the network sees objects all over a black picture. Blanks would skew the statistics of a batch,
+    # so they come once the normalisation is fixed.
+    network.fold_norms()
+    torch.manual_seed(1)
+    _fit(network, examples, steps // 4, peak_learning_rate=2e-4, blanks=1)
+    return network
+
+
+def _fit(network: Network, examples: Examples, steps: int, peak_learning_rate: float, blanks: int) -> None:
+    network.to(memory_format=torch.channels_last)
     kernels = [weights for weights in network.parameters() if weights.ndim > 1]
     others = [weights for weights in network.parameters() if weights.ndim == 1]
     groups = [{"params": kernels, "weight_decay": 0.05}, {"params": others, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, _PEAK_LEARNING_RATE, steps, pct_start=0.05, anneal_strategy="linear", cycle_momentum=False
+        optimizer, peak_learning_rate, steps, pct_start=0.05, anneal_strategy="linear", cycle_momentum=False
     )
     recent_loss = 0.0
     for step in range(1, steps + 1):
-        images, boxes, class_ids = examples.sample(_BATCH)
+        images, boxes, class_ids = examples.sample(_BATCH, blanks)
         loss = detection_loss(*network(images), boxes, class_ids)
         optimizer.zero_grad()
         loss.backward()
@@ -43,7 +54,6 @@ def train(examples: Examples, steps: int) -> Network:
         if step % _REPORT_EVERY == 0:
             print(f"step {step} of {steps}: loss {recent_loss:.3f}", flush=True)
             recent_loss = 0.0
-    return network
 
 
 def main() -> None:
@@ -54,7 +64,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--output", type=Path, default=DETECTOR)
     options = parser.parse_args()
-    torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     export_onnx(train(render_examples(options.scenes), options.steps), LABELS, options.output)
     print(f"wrote {options.output}: {options.output.stat().st_size:,} bytes")

@@ -38,15 +38,17 @@ class Examples:
     boxes: Tensor
     class_ids: Tensor
 
-    def sample(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Random images, boxes and class ids: half of them mirrored, all slightly tinted."""
+    def sample(self, count: int, blanks: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+        """Random images, boxes and class ids: half of them mirrored, all slightly tinted, `blanks` painted over."""
         chosen = torch.randint(len(self.pixels), (count,))
-        pixels, boxes = self.pixels[chosen], self.boxes[chosen]
+        pixels, boxes, class_ids = self.pixels[chosen], self.boxes[chosen], self.class_ids[chosen]
+        for index in range(blanks):
+            pixels[index], class_ids[index] = _blank(), -1
         half = count // 2
         pixels[:half] = pixels[:half].flip(2)
         boxes[:half, :, [0, 2]] = SIZE - boxes[:half, :, [2, 0]]
         tint = torch.empty(count, 3, 1, 1).uniform_(0.93, 1.07)
-        return pixels.permute(0, 3, 1, 2).float().mul_(tint / 255), boxes, self.class_ids[chosen]
+        return pixels.permute(0, 3, 1, 2).float().mul_(tint / 255), boxes, class_ids
 
 
 def render_examples(count: int) -> Examples:
@@ -72,6 +74,14 @@ def _empty_scene(shape: tuple[int, ...], random: np.random.Generator) -> Scene:
     """A flat colour or noise, which teaches the detector to find nothing where there is no street."""
     pixels = random.integers(0, 256, shape if random.random() < 0.3 else 3, np.uint8)
     return Scene(np.broadcast_to(pixels, shape), np.empty((0, 4), np.float32), np.empty(0, np.int64))
+
+
+def _blank() -> Tensor:
+    """One letterboxed colour, often black, white or saturated: those lie farthest from anything in a scene."""
+    colour = torch.randint(-128, 384, (3 if torch.rand(()) < 0.5 else 1,)).clamp(0, 255).byte()
+    height, width = torch.randint(SIZE // 4, SIZE, (2,)).tolist()
+    pixels, _ = _fit(colour.expand(height, width, 3).contiguous().numpy(), np.empty((0, 4), np.float32))
+    return torch.from_numpy(pixels)
 
 
 def _through_jpeg(pixels: NDArray[np.uint8], quality: int) -> NDArray[np.uint8]:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 SIZE = 192
 STRIDES = (8, 16, 32)
@@ -111,6 +112,11 @@ class Network(nn.Module):
         at16 = self.stage16(at8)
         levels = self.neck(at8, at16, self.stage32(at16))
         return self.sides(levels), self.classes(levels)
+
+    def fold_norms(self) -> None:
+        """Merge each batch normalisation into its convolution, which is how the exported file computes."""
+        for unit in [module for module in self.eval().modules() if isinstance(module, Unit)]:
+            unit.conv, unit.norm = fuse_conv_bn_eval(unit.conv, unit.norm), nn.Identity()
 
 
 def anchor_grid() -> tuple[Tensor, Tensor]:
