@@ -1,0 +1,225 @@
+"""Chooses, from a folder, the photos that calibrate a model and the photos that check the result."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from detection.errors import InvalidError, TrtserveError
+from detection.images import SUFFIXES, decode_image
+from detection.results import Pixels
+from detection.spec import Record
+
+MIN_PHOTOS = 500
+_CHECK_LEAST, _CHECK_MOST = 100, 300
+_EXAMINED_MOST = 5000
+_LISTED_MOST = 20
+_LITTER = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"})
+_THUMBNAIL_SIDE = 16
+_ALIKE_GREY_LEVELS = 3.0
+"""Thumbnails closer than this (root mean square) show the same picture, saved again or from the next video frame."""
+
+
+@dataclass(frozen=True, slots=True)
+class Photo:
+    """A readable image file, and the SHA-256 of its bytes."""
+
+    path: Path
+    digest: str
+
+    def pixels(self) -> Pixels:
+        """Upright RGB, decoded anew on each call."""
+        try:
+            return decode_image(self.path.read_bytes())
+        except (OSError, TrtserveError) as error:
+            raise InvalidError(f"{self.path} was changed or removed during the build ({error}). Build again.") from None
+
+
+class Spread(Record):
+    """The extremes, the 5th and 95th percentiles and the median of some measure."""
+
+    least: float
+    low: float
+    median: float
+    high: float
+    most: float
+
+    @classmethod
+    def of(cls, values: ArrayLike) -> Self:
+        least, low, median, high, most = np.percentile(np.asarray(values), [0, 5, 50, 95, 100]).round(1).tolist()
+        return cls(least=least, low=low, median=median, high=high, most=most)
+
+
+class PhotoReport(Record):
+    """What a folder holds. Lists of files are cut at 20, and are relative to the folder."""
+
+    files: int
+    distinct: int
+    """Readable and different. In a very large folder, counting stops at 5,000."""
+    duplicates: int
+    near_duplicates: int
+    unreadable: int
+    duplicate_files: tuple[str, ...]
+    near_duplicate_files: tuple[str, ...]
+    unreadable_files: tuple[str, ...]
+    calibration: int
+    check: int
+    held_out: int
+    """How many of the check's photos calibration never saw."""
+    overlap: bool
+    brightness: Spread
+    """Mean grey level, from 0 to 255."""
+    width: Spread
+    height: Spread
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PhotoSet:
+    """Both lists are in a seeded random order, which depends on the photos' content and not on their names."""
+
+    calibration: tuple[Photo, ...]
+    check: tuple[Photo, ...]
+    report: PhotoReport
+
+    @property
+    def key(self) -> str:
+        """Identifies the chosen photos by content."""
+        both = "/".join(",".join(photo.digest for photo in part) for part in (self.calibration, self.check))
+        return hashlib.sha256(both.encode()).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class _Glance:
+    photo: Photo
+    width: int
+    height: int
+    thumbnail: NDArray[np.uint8]
+
+
+def scan_photos(
+    folder: Path, *, minimum: int = MIN_PHOTOS, seed: int = 0, progress: Callable[[float], None] = lambda _: None
+) -> PhotoSet:
+    """Chooses up to 500 photos to calibrate on, and up to 300 others to check with. Refuses fewer than `minimum`."""
+    if not folder.is_dir():
+        raise InvalidError(f"{folder} is not a folder. Give a folder of photos.")
+    paths = sorted(_image_files(folder))
+    glances, duplicates, unreadable = _examine(paths, seed, progress)
+    if len(glances) < max(minimum, 1):
+        needed = max(minimum, 1)
+        raise InvalidError(
+            f"Found {len(glances)} distinct, readable photos in {folder} ({len(duplicates)} duplicates and "
+            f"{len(unreadable)} unreadable files were left out), but at least {needed} are needed. "
+            f"Add {needed - len(glances)} more, like those that the model will see."
+        )
+    alike = _resembles_an_earlier_one(glances)
+    chosen = _varied(glances, alike, MIN_PHOTOS + _CHECK_MOST)
+    calibration, held_out = chosen[:MIN_PHOTOS], chosen[MIN_PHOTOS:]
+    # The top-up comes from the end, since tuning uses the first calibration photos.
+    check = held_out + calibration[::-1][: max(0, _CHECK_LEAST - len(held_out))]
+    near_duplicates = [glance.photo.path for glance, repeated in zip(glances, alike, strict=True) if repeated]
+    brightness = Spread.of([glance.thumbnail.mean() for glance in glances])
+    report = PhotoReport(
+        files=len(paths),
+        distinct=len(glances),
+        duplicates=len(duplicates),
+        near_duplicates=len(near_duplicates),
+        unreadable=len(unreadable),
+        duplicate_files=_listed(duplicates, folder),
+        near_duplicate_files=_listed(near_duplicates, folder),
+        unreadable_files=_listed(unreadable, folder),
+        calibration=len(calibration),
+        check=len(check),
+        held_out=len(held_out),
+        overlap=len(held_out) < len(check),
+        brightness=brightness,
+        width=Spread.of([glance.width for glance in glances]),
+        height=Spread.of([glance.height for glance in glances]),
+        warnings=tuple(_warnings(len(glances), len(near_duplicates), len(unreadable), brightness)),
+    )
+    return PhotoSet(calibration, check, report)
+
+
+def _image_files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name not in _LITTER and not name.startswith(".")]
+        for name in names:
+            path = Path(parent, name)
+            if path.suffix.lower() in SUFFIXES and not name.startswith("."):
+                yield path
+
+
+def _examine(
+    paths: list[Path], seed: int, progress: Callable[[float], None]
+) -> tuple[list[_Glance], list[Path], list[Path]]:
+    """The distinct photos in seeded order, then the duplicates, then the unreadable files."""
+    by_digest: dict[str, Path] = {}
+    duplicates, unreadable = [], []
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError:
+            unreadable.append(path)
+            continue
+        if by_digest.setdefault(digest, path) != path:
+            duplicates.append(path)
+    by_pixels: dict[bytes, _Glance] = {}
+    for digest in sorted(by_digest, key=lambda digest: hashlib.sha256(f"{seed}{digest}".encode()).digest()):
+        if len(by_pixels) == _EXAMINED_MOST:
+            break
+        photo = Photo(by_digest[digest], digest)
+        try:
+            pixels = photo.pixels()
+        except InvalidError:
+            unreadable.append(photo.path)
+            continue
+        small = cv2.resize(pixels, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
+        thumbnail = np.asarray(cv2.cvtColor(small, cv2.COLOR_RGB2GRAY), np.uint8).ravel()
+        glance = _Glance(photo, pixels.shape[1], pixels.shape[0], thumbnail)
+        if by_pixels.setdefault(hashlib.sha256(pixels.tobytes()).digest(), glance) is not glance:
+            duplicates.append(photo.path)
+        progress(len(by_pixels) / min(len(by_digest), _EXAMINED_MOST))
+    progress(1.0)
+    return list(by_pixels.values()), duplicates, unreadable
+
+
+def _resembles_an_earlier_one(glances: list[_Glance]) -> list[bool]:
+    # Sums of products of 256 bytes stay under 2**24, so they are exact and every machine makes the same choice.
+    thumbnails = np.stack([glance.thumbnail for glance in glances]).astype(np.float32)
+    squares = np.square(thumbnails).sum(axis=1, dtype=np.float64)
+    limit = _ALIKE_GREY_LEVELS**2 * thumbnails.shape[1]
+    return [
+        bool((squares[:index] + squares[index] - 2.0 * (thumbnails[:index] @ thumbnail) < limit).any())
+        for index, thumbnail in enumerate(thumbnails)
+    ]
+
+
+def _varied(glances: list[_Glance], alike: list[bool], count: int) -> tuple[Photo, ...]:
+    """Near-duplicates come last. From more than enough, takes evenly from dark to bright."""
+    fresh = [index for index, repeated in enumerate(alike) if not repeated]
+    if len(fresh) > count:
+        by_brightness = sorted(fresh, key=lambda index: int(glances[index].thumbnail.sum()))
+        fresh = sorted(by_brightness[(2 * step + 1) * len(fresh) // (2 * count)] for step in range(count))
+    order = fresh + [index for index, repeated in enumerate(alike) if repeated]
+    return tuple(glances[index].photo for index in order[:count])
+
+
+def _listed(paths: list[Path], folder: Path) -> tuple[str, ...]:
+    names = (os.fsencode(path.relative_to(folder)).decode(errors="replace") for path in paths)
+    return tuple(sorted(names)[:_LISTED_MOST])
+
+
+def _warnings(distinct: int, near_duplicates: int, unreadable: int, brightness: Spread) -> Iterator[str]:
+    if unreadable:
+        yield f"{unreadable} image files could not be read, and were left out."
+    if near_duplicates > distinct / 4:
+        yield f"{near_duplicates} of {distinct} photos look almost the same as another. Add more varied ones."
+    if brightness.high - brightness.low < 20:
+        yield "The photos are all about equally bright. If the model will see other lighting, add photos of it."

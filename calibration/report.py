@@ -1,0 +1,58 @@
+"""What a user may ask of quantization, and the record of what it did."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from calibration.agreement import DEFAULT_MAX_LOSS
+from detection.spec import Record
+
+Method = Literal["mse", "entropy", "percentile", "max"]
+
+
+class Settings(Record):
+    """The defaults need no tuning."""
+
+    method: Method = "mse"
+    search: bool = True
+    """Tune the rounding, and keep the most sensitive layers in float. Without it, the ranges alone decide."""
+    keep_float: tuple[str, ...] = ()
+    """Shell-style patterns, or parts of names, of convolutions to leave in float."""
+    max_loss: float = Field(DEFAULT_MAX_LOSS, ge=0)
+    """The check's limit in mAP50-95 points. The search aims well under it."""
+    int8_head: bool = False
+    """The head's last convolutions read INT8 too. Their outputs are always float."""
+
+
+class Layer(Record):
+    """One convolution."""
+
+    name: str
+    precision: Literal["int8", "float"]
+    reason: Literal["stem", "head", "pinned", "sensitive", "unsupported"] | None = None
+    """Why it is in float."""
+    multiply_adds: int
+    input_channels: int
+    output_channels: int
+    groups: int
+    input_range: float | None = None
+    """The magnitude at which its INT8 input saturates."""
+    input_peak: float | None = None
+    """The largest magnitude that calibration saw there."""
+    sensitivity: float | None = None
+    """The estimated loss in points if it alone were INT8. None where that was not measured."""
+
+
+class QuantizationReport(Record):
+    """Layers are in the graph's order."""
+
+    method: Method | Literal["model"]
+    """`model`: the file came with Q/DQ nodes, which were kept."""
+    photos: int
+    layers: tuple[Layer, ...]
+    int8_share: float
+    """Of the convolutions' multiply-adds, from 0 to 1."""
+    simulated_loss: float | None = None
+    """The estimated loss in points at the end of the search, on calibration photos."""
+    cached: bool = False
+    """Calibration was skipped, because the store held its result."""
