@@ -1,0 +1,75 @@
+"""The records that the store keeps about engines and models."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import Field
+
+from detection.results import MAX_DETECTIONS, Options
+from detection.spec import ModelSpec, Record
+from engines.runtime.protocol import BackendName, Precision
+
+FORMAT = 1
+"""Raised only by a change that an earlier version would misread. A new optional field is not one."""
+
+
+class Verdict(Record):
+    """The outcome of an engine's check. `message` gives the evidence, and for a rejected engine what to try."""
+
+    passed: bool
+    message: str
+    loss: float | None = None
+    """Points of mAP50-95 lost against the float model, if there were photos to measure that on."""
+
+
+class Probe(Record):
+    """A known image, stored with the engine as `file`, and the rows that the checked engine gave for it."""
+
+    file: str
+    rows: tuple[tuple[float, float, float, float, float, float], ...]
+
+
+class Manifest(Record):
+    """One engine. It never changes once stored."""
+
+    format: int = FORMAT
+    id: str
+    name: str
+    """The model that it was first built for."""
+    created: datetime
+    spec: ModelSpec
+    precision: Precision
+    backend: BackendName
+    """Where it was built and checked."""
+    max_batch: int
+    optimization_level: int
+    verdict: Verdict
+    probes: tuple[Probe, ...] = ()
+    fingerprint: dict[str, Any] | None = None
+    """What the check photos and their detections looked like, to compare live traffic with."""
+    checksums: dict[str, str] = Field(default_factory=dict)
+    """SHA-256 of each of its files but the plans, which come and go."""
+
+
+class Thresholds(Record):
+    """What a model uses where a request does not say."""
+
+    conf: float = Field(Options().conf, ge=0, le=1)
+    iou: float = Field(Options().iou, ge=0, le=1)
+    max_det: int = Field(Options().max_det, ge=1, le=MAX_DETECTIONS)
+    agnostic: bool = False
+    multi_label: bool = False
+
+    def options(self) -> Options:
+        """The same values, as a back end takes them."""
+        return Options(self.conf, self.iou, self.max_det, None, self.agnostic, self.multi_label)
+
+
+class Model(Record):
+    """A served name and its active engine."""
+
+    name: str
+    engine: str
+    history: tuple[str, ...] = ()
+    """Engines that were active before, the latest last. Some may have been removed since."""
+    defaults: Thresholds = Thresholds()

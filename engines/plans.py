@@ -1,0 +1,47 @@
+"""Gets a stored engine running here, compiling it again if its plan is for another card or is damaged."""
+
+import logging
+from contextlib import closing
+
+import onnx
+
+from engines.manifest import Manifest
+from engines.names import content_id
+from engines.probes import known_images
+from engines.runtime.protocol import Backend, Engine, PlanOptions, Precision, Progress
+from engines.store import GRAPH, Store, StoreError
+
+_log = logging.getLogger(__name__)
+
+
+def load_engine(store: Store, backend: Backend, manifest: Manifest) -> Engine:
+    """The engine, loaded and warm. The caller closes it. Takes as long as a build if the plan must be made."""
+    return backend.load(ensure_plan(store, backend, manifest), manifest.spec)
+
+
+def ensure_plan(store: Store, backend: Backend, manifest: Manifest, progress: Progress = lambda _: None) -> bytes:
+    """An intact plan for this back end. A new one is kept only if it finds what is in the engine's known images."""
+    if (plan := store.plan(manifest, backend.target)) is not None:
+        return plan
+    with store.lock(f"plan-{manifest.id}-{content_id(backend.target)}"):
+        if (plan := store.plan(manifest, backend.target)) is not None:
+            return plan
+        _log.warning("Engine %s has no intact plan for %s. Compiling one.", manifest.id, backend.description)
+        graph = onnx.load_model_from_string(store.read(manifest.id, GRAPH))
+        options = plan_options(store, backend, manifest.precision, manifest.max_batch, manifest.optimization_level)
+        plan = backend.compile(graph, manifest.spec, options, progress).data
+        with closing(backend.load(plan, manifest.spec)) as engine:
+            fault = known_images(store, manifest, backend).fault(engine)
+        if fault is not None:
+            raise StoreError(
+                f"Engine {manifest.id} gives other answers when compiled for {backend.description}, so it is not used. "
+                f"{fault} Run `trtserve build` on this machine, which checks an engine in full."
+            )
+        store.add_plan(manifest, backend.target, plan)
+    return plan
+
+
+def plan_options(store: Store, backend: Backend, precision: Precision, max_batch: int, level: int) -> PlanOptions:
+    """The options with the store's timing cache for this card and TensorRT version."""
+    store.timing.mkdir(exist_ok=True)
+    return PlanOptions(precision, max_batch, level, store.timing / f"{content_id(backend.target)}.cache")

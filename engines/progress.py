@@ -1,0 +1,72 @@
+"""How a build tells its caller where it is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Literal
+
+Stage = Literal["inspect", "rewrite", "calibrate", "quantize", "build", "check", "store"]
+
+_SHARES: dict[Stage, float] = {
+    "inspect": 0.03,
+    "rewrite": 0.02,
+    "calibrate": 0.25,
+    "quantize": 0.25,
+    "build": 0.3,
+    "check": 0.14,
+    "store": 0.01,
+}
+"""Rough, and only for drawing one bar."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """`fraction` is of the stage and `overall` of the build, both from 0 to 1. `message` is a line for the log."""
+
+    stage: Stage
+    fraction: float
+    overall: float
+    message: str | None = None
+
+
+Listener = Callable[[Step], None]
+"""May be called from any thread, and many times a second."""
+
+
+class Tracker:
+    """Tells a listener of each step, and keeps the log lines and each stage's duration for the report."""
+
+    def __init__(self, listener: Listener | None) -> None:
+        self.notes: list[str] = []
+        self._listener = listener
+        self._stage: Stage = "inspect"
+        self._fraction = 0.0
+        self._starts: dict[Stage, float] = {}
+
+    def begin(self, stage: Stage) -> None:
+        """Ends the stage before."""
+        self._stage, self._fraction = stage, 0.0
+        self._starts.setdefault(stage, perf_counter())
+        self._tell()
+
+    def advance(self, fraction: float) -> None:
+        """Never moves the bar back."""
+        self._fraction = min(max(fraction, self._fraction), 1.0)
+        self._tell()
+
+    def note(self, *messages: str) -> None:
+        """Logs lines that the report will repeat."""
+        for message in messages:
+            self.notes.append(message)
+            self._tell(message)
+
+    def seconds(self) -> dict[str, float]:
+        """Wall time of each stage so far."""
+        ends = [*list(self._starts.values())[1:], perf_counter()]
+        return {stage: end - start for (stage, start), end in zip(self._starts.items(), ends, strict=True)}
+
+    def _tell(self, message: str | None = None) -> None:
+        if self._listener is not None:
+            before = sum(list(_SHARES.values())[: list(_SHARES).index(self._stage)])
+            overall = round(before + _SHARES[self._stage] * self._fraction, 4)
+            self._listener(Step(self._stage, self._fraction, overall, message))

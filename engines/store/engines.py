@@ -1,0 +1,124 @@
+"""The store's engines: a folder each, which appears whole and afterwards gains only plans."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from detection.errors import NotFoundError
+from engines.manifest import Manifest
+from engines.names import checksum, content_id, is_engine_id
+from engines.store.durable import StoreError
+from engines.store.folder import StoreFolder
+
+SOURCE = "source.onnx"
+GRAPH = "graph.onnx"
+REPORT = "report.json"
+REPORT_PAGE = "report.html"
+_MANIFEST = "manifest.json"
+
+_log = logging.getLogger(__name__)
+
+
+class EngineShelf(StoreFolder):
+    """Every file is checked against its checksum when it is read."""
+
+    def engines(self) -> list[Manifest]:
+        """All engines, oldest first. One whose manifest cannot be read is logged and left out."""
+        found = []
+        for folder in self._engines.glob("*"):
+            try:
+                found.append(self.manifest(folder.name))
+            except NotFoundError:
+                continue
+            except StoreError as error:
+                _log.warning("%s", error)
+        return sorted(found, key=lambda manifest: (manifest.created, manifest.id))
+
+    def has_engine(self, engine: str) -> bool:
+        """Whether there is an engine of this id, sound or not."""
+        return is_engine_id(engine) and (self._engines / engine).is_dir()
+
+    def manifest(self, engine: str) -> Manifest:
+        """Raises `NotFoundError` for an unknown id."""
+        path = self._folder(engine) / _MANIFEST
+        try:
+            manifest = self._read_record(path, Manifest, _REMEDY)
+        except FileNotFoundError:
+            raise StoreError(f"{self._folder(engine) / _MANIFEST} is missing. {_REMEDY}") from None
+        self._check_format(manifest.format, f"Engine {engine}")
+        return manifest
+
+    def read(self, engine: str, file: str) -> bytes:
+        """One of an engine's files: `SOURCE`, `GRAPH`, `REPORT`, `REPORT_PAGE` or a probe's."""
+        expected = self.manifest(engine).checksums.get(file)
+        if expected is None:
+            raise NotFoundError(f"Engine {engine} has no file {file!r}.")
+        path = self._folder(engine) / file
+        data = _read_if_there(path)
+        if data is None or checksum(data) != expected:
+            raise StoreError(f"{path} is missing or does not match its checksum. {_REMEDY}")
+        return data
+
+    def is_sound(self, engine: str) -> bool:
+        """Whether the engine is there with all its files intact, its plans aside."""
+        try:
+            for file in self.manifest(engine).checksums:
+                self.read(engine, file)
+        except (NotFoundError, StoreError):
+            return False
+        return True
+
+    def add_engine(self, manifest: Manifest, files: Mapping[str, bytes], plans: Mapping[str, bytes]) -> Manifest:
+        """Stores an engine with its plans by target, in place of any of the same id. Fills in the checksums."""
+        manifest = manifest.model_copy(update={"checksums": {name: checksum(data) for name, data in files.items()}})
+        contents = {
+            **files,
+            **{_plan_file(manifest, target, checksum(plan)): plan for target, plan in plans.items()},
+            _MANIFEST: manifest.model_dump_json(indent=1).encode(),
+        }
+        with self.scratch() as folder:
+            for name, data in contents.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_bytes(data)
+            if self.has_engine(manifest.id):
+                self.discard(self._folder(manifest.id))
+            self.publish(folder, self._engines / manifest.id)
+        return manifest
+
+    def plan(self, manifest: Manifest, target: str) -> bytes | None:
+        """The engine's plan for a `Backend.target`, or `None` if it has none that is intact."""
+        for path in self._folder(manifest.id).glob(_plan_file(manifest, target, "*")):
+            data = _read_if_there(path)
+            if data is not None and path.match(_plan_file(manifest, target, checksum(data))):
+                return data
+            _log.warning("The plan %s does not match its checksum, and will not be loaded.", path)
+        return None
+
+    def add_plan(self, manifest: Manifest, target: str, plan: bytes) -> None:
+        """Keeps a plan for one more target, or in place of a damaged one."""
+        folder = self._folder(manifest.id)
+        path = folder / _plan_file(manifest, target, checksum(plan))
+        self.write(path, plan)
+        for other in set(folder.glob(_plan_file(manifest, target, "*"))) - {path}:
+            other.unlink(missing_ok=True)
+
+    def _folder(self, engine: str) -> Path:
+        if not self.has_engine(engine):
+            raise NotFoundError(f"There is no engine {engine[:80]!r}. `trtserve engines list` shows the store's.")
+        return self._engines / engine
+
+
+_REMEDY = "Run the same build again, which repairs the engine, or restore it from a backup."
+
+
+def _plan_file(manifest: Manifest, target: str, digest: str) -> str:
+    """The checksum is in the name, so that a plan stays a plain TensorRT file and one rename stores both."""
+    key = content_id(target, manifest.precision, manifest.max_batch, manifest.optimization_level)
+    return f"plans/{key}-{digest}.plan"
+
+
+def _read_if_there(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,93 @@
+"""The store as a folder: its format version, locks and atomic writes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from detection.spec import Record
+from engines.manifest import FORMAT
+from engines.names import check_name
+from engines.store.durable import StoreError, discard, explained, publish, scratch_folder
+
+_Stored = TypeVar("_Stored", bound=BaseModel)
+
+
+class _Marker(Record):
+    format: int
+
+
+class StoreFolder:
+    """Holds no state but its path, so any number of threads, processes and replicas may share the folder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().absolute()
+        self.datasets = self.root / "datasets"
+        self.jobs = self.root / "jobs"
+        self.ranges = self.root / "ranges"
+        self.references = self.root / "references"
+        self.timing = self.root / "timing"
+        self._engines = self.root / "engines"
+        self._scratch = self.root / "scratch"
+        marker = self.root / "store.json"
+        with explained(self.root):
+            if not marker.exists():
+                for folder in (self._engines, self.datasets, self.jobs, self.ranges, self.references, self.timing):
+                    folder.mkdir(parents=True, exist_ok=True)
+                self.write(marker, _Marker(format=FORMAT).model_dump_json().encode())
+        self._check_format(self._read_record(marker, _Marker, "Restore it from a backup.").format, "The store")
+
+    def dataset_path(self, name: str) -> Path:
+        """Where the dataset of this name is, or would be."""
+        return self.datasets / check_name(name)
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        """Waits for, and holds, a lock that all users of the store share. It is not re-entrant."""
+        lock = FileLock(self.root / "locks" / check_name(name))
+        with explained(self.root):
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the store's disk, gone on exit or after a crash. A full disk raises `DiskFullError`."""
+        with explained(self.root), scratch_folder(self._scratch) as folder:
+            yield folder
+
+    def publish(self, staged: Path, destination: Path) -> None:
+        """Moves a file or folder from `scratch` into place at once. A file replaces a file; a folder must be new."""
+        with explained(self.root):
+            publish(staged, destination)
+
+    def write(self, path: Path, data: bytes) -> None:
+        """Replaces a file in the store. Readers see all of the old content or all of the new."""
+        with self.scratch() as folder:
+            (folder / "file").write_bytes(data)
+            publish(folder / "file", path)
+
+    def discard(self, folder: Path) -> None:
+        """Removes a folder of the store at once."""
+        with explained(self.root):
+            discard(folder, self._scratch)
+
+    def _read_record(self, path: Path, kind: type[_Stored], remedy: str) -> _Stored:
+        try:
+            return kind.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise StoreError(f"{path} is damaged ({error.errors()[0]['msg']}). {remedy}") from None
+        except PermissionError:
+            raise StoreError(f"This user may not read {path}. Correct its permissions.") from None
+
+    def _check_format(self, found: int, what: str) -> None:
+        if found > FORMAT:
+            raise StoreError(
+                f"{what} in {self.root} has format {found}, and this version of trtserve reads up to {FORMAT}. "
+                "Upgrade trtserve, or name another folder with --store."
+            )
