@@ -1,0 +1,92 @@
+"""Reduces an export to a plain graph: FP32, sorted, of one size, with nothing left that could be computed earlier."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from calibration.sessions import Session
+from engines.graph import opsets
+from engines.graph.editing import (
+    Index,
+    attribute,
+    copy_of,
+    replace,
+    set_input_shape,
+    set_outputs,
+    shape_of,
+    sort_and_prune,
+    with_shapes,
+)
+
+QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+
+
+def plain_graph(model: onnx.ModelProto, input_shape: Sequence[int], output: str) -> onnx.ModelProto:
+    """What `model` computes for `output` from an input of this shape. Q/DQ nodes stay, on weights too."""
+    model = copy_of(model)
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    replace(graph.input, [value for value in graph.input if value.name not in weights])
+    # The date of the export is among these, and must not make the same network look like another.
+    del model.metadata_props[:]
+    set_input_shape(model, input_shape)
+    set_outputs(model, [output])
+    sort_and_prune(model)
+    _widen(graph)
+    model = opsets.raised(with_shapes(model, strict=False))
+    _fold(model)
+    set_outputs(model, [output])
+    model = with_shapes(model)
+    _bypass_copies(model)
+    return with_shapes(opsets.lowered(with_shapes(model)))
+
+
+def _widen(graph: onnx.GraphProto) -> None:
+    graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    tensors = list(graph.initializer)
+    for node in graph.node:
+        node.doc_string = ""
+        node.ClearField("metadata_props")
+        for item in node.attribute:
+            if item.HasField("t"):
+                tensors.append(item.t)
+            elif item.name in ("to", "dtype", "output_dtype") and item.i == TensorProto.FLOAT16:
+                item.i = TensorProto.FLOAT
+    for tensor in tensors:
+        if tensor.data_type == TensorProto.FLOAT16:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+
+
+def _fold(model: onnx.ModelProto) -> None:
+    """At a fixed input size every Shape is a constant too, so one run gives all the values."""
+    graph = model.graph
+    known = {"", *(tensor.name for tensor in graph.initializer)}
+    computed: set[str] = set()
+    kept = []
+    for node in graph.node:
+        if node.op_type in ("Shape", "Size") or (node.op_type not in QUANTIZERS and known.issuperset(node.input)):
+            known.update(node.output)
+            computed.update(node.output)
+        else:
+            kept.append(node)
+    needed = list(dict.fromkeys(name for node in kept for name in node.input if name and name in computed))
+    if needed:
+        constants = copy_of(model)
+        set_outputs(constants, needed)
+        del constants.graph.value_info[:]
+        sort_and_prune(constants)
+        values = Session(constants).run(np.zeros(shape_of(graph.input[0]), np.float32))
+        graph.initializer.extend(numpy_helper.from_array(values[name], name) for name in needed)
+    replace(graph.node, kept)
+
+
+def _bypass_copies(model: onnx.ModelProto) -> None:
+    index = Index(model)
+    source: dict[str, str] = {}
+    for node in model.graph.node:
+        replace(node.input, [source.get(name, name) for name in node.input])
+        idle_cast = node.op_type == "Cast" and attribute(node, "to") == index.types.get(node.input[0])
+        if idle_cast or node.op_type == "Identity":
+            source[node.output[0]] = node.input[0]

@@ -1,0 +1,169 @@
+"""Works out how to feed a user's model and read its output, or says why it cannot be served."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import onnx
+import onnx.inliner
+
+from detection.errors import InvalidError, TrtserveError
+from detection.heads import Outputs
+from detection.results import Floats
+from detection.spec import Head, ModelSpec
+from engines.graph import refusals
+from engines.graph.batching import padded, rebatched
+from engines.graph.editing import shape_of
+from engines.graph.folding import QUANTIZERS, plain_graph
+from engines.graph.layouts import LAYOUTS, Layout
+from engines.graph.metadata import Metadata, read_metadata
+from engines.graph.proofs import EXACT, ROUNDED, agree, noise_images, run_in_batches
+from engines.graph.tail import Tail, find_tail
+
+SIDES = range(32, 4096 + 1)
+MAX_FIXED_BATCH = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    """A model that can be served. `spec` describes the output of the user's own graph."""
+
+    spec: ModelSpec
+    reference: onnx.ModelProto
+    """The user's graph, to be run on one image at a time. It is changed only if it was fixed at a larger batch."""
+    quantized: bool
+    """The graph came with Q/DQ nodes."""
+    notes: tuple[str, ...]
+    plain: onnx.ModelProto
+    """The graph in FP32 with its constants folded, at the export's own batch size. Rewrites start from this."""
+
+
+def inspect_model(
+    model: onnx.ModelProto,
+    *,
+    labels: Sequence[str] | None = None,
+    layout: str | None = None,
+    size: tuple[int, int] | None = None,
+) -> Inspection:
+    """Recognises `model`, running it once on noise. `size` is (height, width), for a graph that leaves them open."""
+    if layout is not None and layout not in LAYOUTS:
+        raise InvalidError(f"There is no layout {layout!r}. Choose from {', '.join(LAYOUTS)}.")
+    try:
+        return _inspect(model, labels, layout, size)
+    except (TrtserveError, MemoryError):
+        raise
+    except Exception as error:  # ONNX and ONNX Runtime have many unrelated exception types for a bad graph.
+        at_size = f" at {size[0]}x{size[1]}" if size else ""
+        raise InvalidError(
+            f"The model does not run{at_size}. Export it again, with a size that is a multiple of its largest "
+            f"stride. The cause: {str(error).strip()[:400]}"
+        ) from error
+
+
+def _inspect(
+    model: onnx.ModelProto, labels: Sequence[str] | None, asked: str | None, size: tuple[int, int] | None
+) -> Inspection:
+    notes: list[str] = []
+    metadata = read_metadata(model)
+    flat = onnx.inliner.inline_local_functions(model) if model.functions else model
+    refusals.check_kind(flat, metadata)
+    declared = shape_of(refusals.image_input(flat))
+    batch = declared[0] or 1
+    if batch > MAX_FIXED_BATCH:
+        raise InvalidError(f"The model is fixed at batch {batch}, past the limit of {MAX_FIXED_BATCH}. Export batch=1.")
+    height, width = _input_size(declared[2], declared[3], size, metadata, notes)
+
+    plain = plain_graph(flat, (batch, 3, height, width), refusals.boxes_output(flat))
+    tail = find_tail(plain)
+    refusals.check_tail(tail)
+    names = metadata.names if labels is None else tuple(labels)
+    layout, head = _read_layout(tail, asked, metadata, len(names) if names else None)
+
+    images = noise_images(min(batch, 2), height, width) * (255 * layout.preprocessing.scale)
+    expected = run_in_batches(plain, images, batch)
+    refusals.check_values(expected[0], head, layout.name)
+    if batch > 1:
+        notes.append(f"The model was exported for batches of exactly {batch}, and is adapted to other sizes.")
+        model = _for_one_image(plain, images, expected, head)
+    elif not agree(expected, head, run_in_batches(model, images, 1), head, ROUNDED):
+        raise InvalidError("The model gives other boxes once it is converted to FP32. Export it with half=False.")
+
+    spec = ModelSpec(
+        layout=layout.name,
+        height=height,
+        width=width,
+        labels=_labels(names, labels is not None, head, notes),
+        preprocessing=layout.preprocessing,
+        head=head,
+    )
+    quantized = any(node.op_type in QUANTIZERS for node in plain.graph.node)
+    return Inspection(spec, model, quantized, tuple(notes), plain)
+
+
+def _input_size(
+    height: int, width: int, asked: tuple[int, int] | None, metadata: Metadata, notes: list[str]
+) -> tuple[int, int]:
+    if asked and (height or asked[0], width or asked[1]) != tuple(asked):
+        raise InvalidError(
+            f"The model is fixed at {height or '?'}x{width or '?'}, so it cannot take {asked[0]}x{asked[1]}. Leave out "
+            f"--size, or export it with imgsz={asked[0]},{asked[1]} or dynamic=True."
+        )
+    if not (height and width):
+        chosen = asked or metadata.size
+        if chosen is None:
+            raise InvalidError("The model leaves its input size open. Give the size it was trained at: --size 640x640.")
+        height, width = height or chosen[0], width or chosen[1]
+        if metadata.stride and (height % metadata.stride or width % metadata.stride):
+            raise InvalidError(
+                f"The size {height}x{width} does not suit the model. Give a --size in multiples of {metadata.stride}."
+            )
+        if not asked:
+            notes.append(f"The input size is open; {height}x{width} comes from the metadata. --size changes it.")
+    if height not in SIDES or width not in SIDES:
+        raise InvalidError(f"The input size is {height}x{width}. Use sides from {SIDES[0]} to {SIDES[-1]} pixels.")
+    return height, width
+
+
+def _read_layout(tail: Tail, asked: str | None, metadata: Metadata, named_classes: int | None) -> tuple[Layout, Head]:
+    heads = {name: head for name, layout in LAYOUTS.items() if (head := layout.head(tail, named_classes))}
+    recognised = [name for name in heads if LAYOUTS[name].recognises(tail)]
+    if not recognised and metadata.end2end and "end2end" in heads:
+        recognised = ["end2end"]
+    output = f"The model's output, [batch, {tail.shape[0]}, {tail.shape[1]}],"
+    if asked is None:
+        if len(recognised) == 1:
+            return LAYOUTS[recognised[0]], heads[recognised[0]]
+        if not heads:
+            known = "; ".join(f"{name} {layout.output}" for name, layout in LAYOUTS.items())
+            raise InvalidError(f"{output} fits no layout. Export it with one of these: {known}.")
+        raise InvalidError(
+            f"{output} comes from a head that is not recognised. If you know it to be {' or '.join(heads)}, say so "
+            "with --layout."
+        )
+    # Two layouts can read the output alike and differ in preprocessing, which only the user knows.
+    if recognised and all(heads.get(asked) != heads[name] for name in recognised):
+        raise InvalidError(f"{output} has the {recognised[0]} layout, not {asked}. Leave out --layout.")
+    if asked not in heads:
+        remedy = "Give --labels too" if asked == "end2end" and tail.shape[1] == 6 else "Check --layout"
+        raise InvalidError(f"{output} cannot be read as the {asked} layout, {LAYOUTS[asked].output}. {remedy}.")
+    return LAYOUTS[asked], heads[asked]
+
+
+def _labels(names: tuple[str, ...] | None, given: bool, head: Head, notes: list[str]) -> tuple[str, ...]:
+    if names is None:
+        notes.append("The model has no class names, so its labels are the class ids. Give names with --labels.")
+        return tuple(map(str, range(head.classes)))
+    if len(names) != head.classes:
+        raise InvalidError(
+            f"The model has {head.classes} classes, but {'the label file' if given else 'its metadata'} names "
+            f"{len(names)}. Give --labels with one name per line for each class, in the order of their ids."
+        )
+    return names
+
+
+def _for_one_image(plain: onnx.ModelProto, images: Floats, expected: list[Outputs], head: Head) -> onnx.ModelProto:
+    with suppress(Exception):  # A graph that resists fails in shape inference or at run time, with any type of error.
+        single = rebatched(plain, 1)
+        if agree(run_in_batches(single, images, 1), head, expected, head, EXACT):
+            return single
+    return padded(plain)

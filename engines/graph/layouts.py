@@ -1,0 +1,147 @@
+"""The output layouts that are served. To add one, write its class and list it in `LAYOUTS`."""
+
+from abc import ABC, abstractmethod
+
+from detection.spec import Channels, Head, Level, Preprocessing
+from engines.graph.tail import Tail
+
+
+class Layout(ABC):
+    """One way in which a graph's single output holds its boxes."""
+
+    name: str
+    output: str
+    """The output's shape, for messages."""
+    preprocessing = Preprocessing()
+
+    @abstractmethod
+    def head(self, tail: Tail, named_classes: int | None) -> Head | None:
+        """How this layout reads the output. None if the shape rules it out."""
+
+    @abstractmethod
+    def recognises(self, tail: Tail) -> bool:
+        """Whether the graph's structure shows this layout, and not just a shape that would fit it."""
+
+
+class Yolov8(Layout):
+    """YOLOv8, v9, 11 and 12, and v10 and 26 without their top-k step. Some tools transpose the output."""
+
+    name = "yolov8"
+    output = "[batch, 4 + classes, cells]"
+
+    def head(self, tail: Tail, named_classes: int | None) -> Head | None:
+        transposed = _cells_come_first(tail)
+        channels, cells = tail.shape[::-1] if transposed else tail.shape
+        if channels < 5:
+            return None
+        level = Level(box=_at(tail, 0), scores=_at(tail, 4), rows=1, columns=cells)
+        return Head(coding="xywh", classes=channels - 4, levels=(level,), channels_last=transposed)
+
+    def recognises(self, tail: Tail) -> bool:
+        if "TopK" in tail.operators:
+            return False
+        if tail.shape[0] == tail.cells:
+            return _has_box_and_classes(tail, tail.shape[1] - 4)
+        return tail.shape[1] == tail.cells and not _has_objectness(tail, tail.shape[0] - 5)
+
+
+class Yolov5(Layout):
+    """YOLOv5 and v7, with several anchors per cell. YOLOv6 has one, and an objectness of 1."""
+
+    name = "yolov5"
+    output = "[batch, cells, 5 + classes]"
+
+    def head(self, tail: Tail, named_classes: int | None) -> Head | None:
+        cells, channels = tail.shape
+        if channels < 6 or not _cells_come_first(tail):
+            return None
+        level = Level(box=_at(tail, 0), objectness=_at(tail, 4), scores=_at(tail, 5), rows=1, columns=cells)
+        return Head(coding="xywh", classes=channels - 5, levels=(level,), channels_last=True)
+
+    def recognises(self, tail: Tail) -> bool:
+        cells, channels = tail.shape
+        if not tail.cells or cells % tail.cells or "TopK" in tail.operators:
+            return False
+        anchors = cells // tail.cells
+        if anchors == 1 and _has_box_and_classes(tail, channels - 5):
+            return True
+        return sum(tail.channels) == anchors * channels and (anchors > 1 or "Pow" in tail.operators)
+
+
+class Yolox(Layout):
+    """Megvii's YOLOX, as offsets from its grids or, exported with `--decode_in_inference`, in pixels."""
+
+    name = "yolox"
+    output = "[batch, cells, 5 + classes]"
+    preprocessing = Preprocessing(bgr=True, scale=1.0, centred=False)
+
+    def head(self, tail: Tail, named_classes: int | None) -> Head | None:
+        in_pixels = Yolov5().head(tail, named_classes)
+        if in_pixels is None or "Exp" in tail.operators:
+            return in_pixels
+        grids = [(grid.rows, grid.columns) for grid in tail.grids]
+        if tail.cells != tail.shape[0]:
+            grids = [(tail.height // stride, tail.width // stride) for stride in (8, 16, 32)]
+        levels, first_cell = [], 0
+        for rows, columns in grids:
+            place = {"rows": rows, "columns": columns, "first_cell": first_cell, "stride": tail.height / max(rows, 1)}
+            levels.append(in_pixels.levels[0].model_copy(update=place))
+            first_cell += rows * columns
+        if first_cell != tail.shape[0]:
+            return None
+        return in_pixels.model_copy(update={"coding": "grid", "levels": tuple(levels)})
+
+    def recognises(self, tail: Tail) -> bool:
+        computes_boxes = not tail.operators.isdisjoint({"Add", "Mul"})
+        return (
+            tail.shape[0] == tail.cells
+            and _has_objectness(tail, tail.shape[1] - 5)
+            and computes_boxes == ("Exp" in tail.operators)
+        )
+
+
+class EndToEnd(Layout):
+    """YOLOv10 and 26 with their top-k step: rows of corners, score and class id, which need no NMS."""
+
+    name = "end2end"
+    output = "[batch, boxes, 6]"
+
+    def head(self, tail: Tail, named_classes: int | None) -> Head | None:
+        possible = [count for count in tail.channels if _has_box_and_classes(tail, count)]
+        if len(set(possible)) > 1:
+            # Either convolution could be the box's, which has 4 channels, or 64 with DFL.
+            box = 64 if "Softmax" in tail.operators else 4
+            possible = [sum(possible) - box] if box in possible else []
+        classes = possible[0] if possible else named_classes
+        if tail.shape[1] != 6 or classes is None:
+            return None
+        level = Level(box=_at(tail, 0), scores=_at(tail, 4), rows=1, columns=tail.shape[0])
+        return Head(coding="rows", classes=classes, levels=(level,), channels_last=True, nms_free=True)
+
+    def recognises(self, tail: Tail) -> bool:
+        return "TopK" in tail.operators and tail.shape[1] == 6
+
+
+LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (Yolov8(), Yolov5(), Yolox(), EndToEnd())}
+
+
+def _at(tail: Tail, first: int) -> Channels:
+    return Channels(output=tail.output, first=first)
+
+
+def _cells_come_first(tail: Tail) -> bool:
+    first, second = tail.shape
+    if tail.cells and second == tail.cells:
+        return False
+    return first > second or (tail.cells > 0 and first % tail.cells == 0)
+
+
+def _has_box_and_classes(tail: Tail, classes: int) -> bool:
+    if len(tail.channels) != 2 or classes not in tail.channels:
+        return False
+    box = sum(tail.channels) - classes
+    return box % 4 == 0 and (box > 4) == ("Softmax" in tail.operators)
+
+
+def _has_objectness(tail: Tail, classes: int) -> bool:
+    return tail.channels == sorted([4, 1, classes])

@@ -1,0 +1,132 @@
+"""Runs graphs on sample images and tells whether two of them give the same boxes and scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import onnx
+
+from calibration.sessions import Session
+from detection.heads import Outputs, decode_boxes, decode_scores
+from detection.results import Floats
+from detection.spec import Head
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    """Two values agree within `relative` of their size plus `score`, or plus `pixels` for a box's corner."""
+
+    relative: float
+    score: float
+    pixels: float
+    outliers: float = 0.0
+    """The share of cells that may disagree."""
+
+
+EXACT = Tolerance(relative=2e-3, score=2e-6, pixels=0.05)
+"""FP32 sums in another order. Scores on noise are tiny, so only a relative limit tells them apart."""
+ROUNDED = Tolerance(relative=0.05, score=0.02, pixels=2.0, outliers=0.05)
+"""An FP16 graph against its FP32 form, or a Q/DQ graph in which a last bit can tip a rounding."""
+
+
+def noise_images(count: int, height: int, width: int) -> Floats:
+    """Seeded `[count, 3, height, width]` images from 0 to 1, with blotches of every size so that all levels respond."""
+    random = np.random.default_rng(0)
+    images = np.zeros((count, height, width, 3), np.float32)
+    for image in images:
+        for cells in (3, 7, 19, 61):
+            blotches = random.random((cells, cells, 3), np.float32)
+            image += cv2.resize(blotches, (width, height), interpolation=cv2.INTER_NEAREST) / 2 - 0.125
+    return np.ascontiguousarray(images.clip(0, 1).transpose(0, 3, 1, 2))
+
+
+def run_in_batches(model: onnx.ModelProto, images: Floats, batch: int) -> list[Outputs]:
+    """Each image's outputs. The last batch is filled up with the first images."""
+    session = Session(model)
+    results: list[Outputs] = []
+    for start in range(0, len(images), batch):
+        outputs = session.run(images.take(range(start, start + batch), axis=0, mode="wrap"))
+        if any(len(value) != batch for value in outputs.values()):
+            raise ValueError("an output does not have one entry per image")
+        results += [{name: value[position] for name, value in outputs.items()} for position in range(batch)]
+    return results[: len(images)]
+
+
+def dense(outputs: Outputs, head: Head) -> tuple[Floats, Floats]:
+    """Every cell's corners, `[cells, 4]`, and scores, `[cells, classes]`."""
+    boxes = [decode_boxes(outputs, head, level, np.arange(level.cells)) for level in head.levels]
+    return np.concatenate(boxes), np.concatenate([decode_scores(outputs, head, level).T for level in head.levels])
+
+
+def agree(
+    found: Sequence[Outputs], head: Head, expected: Sequence[Outputs], expected_head: Head, tolerance: Tolerance = EXACT
+) -> bool:
+    """Whether every image's `found` outputs, read through `head`, say what its `expected` ones do."""
+    for ours, theirs in zip(found, expected, strict=True):
+        if expected_head.coding != "rows":
+            same = _same_cells(*dense(ours, head), *dense(theirs, expected_head), tolerance)
+        elif head.coding != "rows":
+            same = _rows_are_best_cells(_rows(theirs, expected_head), *dense(ours, head), tolerance)
+        else:
+            same = _same_rows(_rows(ours, head), _rows(theirs, expected_head), tolerance)
+        if not same:
+            return False
+    return True
+
+
+def _rows(outputs: Outputs, head: Head) -> Floats:
+    return outputs[head.levels[0].box.output].astype(np.float32)
+
+
+def _close_scores(found: Floats, expected: Floats, tolerance: Tolerance) -> np.ndarray:
+    return np.isclose(found, expected, tolerance.relative, tolerance.score)
+
+
+def _close_boxes(found: Floats, expected: Floats, tolerance: Tolerance) -> np.ndarray:
+    size = np.abs(expected[..., 2:4] - expected[..., :2]).max(axis=-1, keepdims=True)
+    return np.asarray(
+        (np.abs(found[..., :4] - expected[..., :4]) <= tolerance.pixels + tolerance.relative * size).all(-1)
+    )
+
+
+def _enough(agreed: np.ndarray, tolerance: Tolerance) -> bool:
+    return bool(np.count_nonzero(~agreed) <= tolerance.outliers * agreed.size)
+
+
+def _same_cells(boxes: Floats, scores: Floats, their_boxes: Floats, their_scores: Floats, tolerance: Tolerance) -> bool:
+    return scores.shape == their_scores.shape and _enough(
+        _close_boxes(boxes, their_boxes, tolerance) & _close_scores(scores, their_scores, tolerance).all(-1), tolerance
+    )
+
+
+def _rows_are_best_cells(rows: Floats, boxes: Floats, scores: Floats, tolerance: Tolerance) -> bool:
+    """Ties leave the order open, so each row is looked for among all cells."""
+    best = -np.sort(-scores, axis=None)[: len(rows)]
+    ids = rows[:, 5].astype(np.intp)
+    if len(best) < len(rows) or not ((ids >= 0) & (ids < scores.shape[1])).all():
+        return False
+    present = [
+        _close_boxes(boxes[_close_scores(scores[:, class_id], row[4], tolerance)], row, tolerance).any()
+        for row, class_id in zip(rows, ids, strict=True)
+    ]
+    return _enough(np.array(present) & _close_scores(best, -np.sort(-rows[:, 4]), tolerance), tolerance)
+
+
+def _same_rows(found: Floats, expected: Floats, tolerance: Tolerance) -> bool:
+    if found.shape != expected.shape:
+        return False
+    present = np.array(
+        [
+            (_close_boxes(found, row, tolerance) & _close_scores(found[:, 4], row[4], tolerance))[
+                found[:, 5] == row[5]
+            ].any()
+            for row in expected
+        ]
+    )
+    # A row that ties with the last one may have lost its place to another, but not to one with another score.
+    at_the_cut = _close_scores(expected[:, 4], expected[:, 4].min(), tolerance)
+    same_scores = _close_scores(np.sort(found[:, 4]), np.sort(expected[:, 4]), tolerance)
+    if at_the_cut.all() and tolerance is EXACT:
+        return bool(present.all())
+    return _enough((present | at_the_cut) & same_scores, tolerance)

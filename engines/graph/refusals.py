@@ -1,0 +1,147 @@
+"""Turns away the exports that would give wrong boxes or none, each with the way to export instead."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from detection.errors import InvalidError
+from detection.heads import Outputs
+from detection.spec import Head
+from engines.graph.editing import shape_of
+from engines.graph.metadata import Metadata
+from engines.graph.tail import Tail
+
+_EXPORT = "`yolo export model=yolo11n.pt format=onnx`"
+_DETECTOR = f"Only upright boxes are served: export a model trained with task=detect, as in {_EXPORT}."
+_TASKS = {
+    "segment": "a segmentation model",
+    "pose": "a pose model",
+    "obb": "an oriented-box (OBB) model",
+    "classify": "a classification model",
+}
+_TRANSFORMER = f"This is an RT-DETR or similar transformer, whose boxes are not read. Export a YOLO model: {_EXPORT}."
+_NMS = (
+    "The model has NMS in its graph. Export it without (nms=False; for YOLOv7, without --end2end): NMS runs in the "
+    "server, with each request's thresholds."
+)
+_INTEGER = (
+    "The model is quantized to integer operators (dynamic or QOperator quantization), which TensorRT cannot build. "
+    "Give the float export with --calibration, or one with Q/DQ nodes."
+)
+_BRANCHES = (
+    "The model has branches or loops (If, Loop, Scan). Export it at a fixed size, with simplify=True and no NMS."
+)
+_OPERATORS = {
+    **dict.fromkeys(("NonMaxSuppression", "EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"), _NMS),
+    **dict.fromkeys(
+        ("DynamicQuantizeLinear", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"), _INTEGER
+    ),
+    "GridSample": _TRANSFORMER,
+    **dict.fromkeys(("If", "Loop", "Scan"), _BRANCHES),
+    "NonZero": "The model filters boxes in its graph, so its output has no fixed size. Export it without that step.",
+}
+
+
+def check_kind(model: onnx.ModelProto, metadata: Metadata) -> None:
+    """Refuses a model by its declared task, or by an operator that it uses."""
+    if metadata.task not in (None, "detect"):
+        raise InvalidError(
+            f"This is {_TASKS.get(metadata.task, f'a model for the task {metadata.task!r}')}. {_DETECTOR}"
+        )
+    if metadata.head == "RTDETRDecoder":
+        raise InvalidError(_TRANSFORMER)
+    used = {node.op_type for node in model.graph.node}
+    for operator, refusal in _OPERATORS.items():
+        if operator in used:
+            raise InvalidError(refusal)
+    for node in model.graph.node:
+        if node.domain not in ("", "ai.onnx"):
+            raise InvalidError(
+                f"The model uses {node.op_type!r} from {node.domain!r}, which is not a standard ONNX operator. "
+                "Give the file as it was exported, before any runtime optimized it."
+            )
+
+
+def image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
+    """The graph's one input, which must be a batch of float, three-channel images."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    if len(inputs) != 1:
+        raise InvalidError(f"The model has {len(inputs)} inputs. Export it with the image as its only input.")
+    shape = shape_of(inputs[0])
+    if len(shape) != 4 or shape[1] not in (0, 3) or shape[3] == 3:
+        raise InvalidError(
+            f"The model's input is {_text(shape)}. Export a colour model whose input is [batch, 3, height, width]."
+        )
+    if inputs[0].type.tensor_type.elem_type not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+        raise InvalidError("The model's input is not FP32 or FP16. Export it without preprocessing in the graph.")
+    return inputs[0]
+
+
+def boxes_output(model: onnx.ModelProto) -> str:
+    """The output that holds the detections. Early YOLOv5 exports also have the raw grids, with five axes."""
+    shapes = {value.name: shape_of(value) for value in model.graph.output}
+    ranks = sorted(len(shape) for shape in shapes.values())
+    if len(shapes) == 1:
+        return next(iter(shapes))
+    if ranks == [3, 4]:
+        raise InvalidError(f"This looks like {_TASKS['segment']}: its second output holds masks. {_DETECTOR}")
+    if ranks[:1] == [3] and set(ranks[1:]) == {5}:
+        return next(name for name, shape in shapes.items() if len(shape) == 3)
+    raise InvalidError(
+        f"The model has {len(shapes)} outputs ({', '.join(map(_text, list(shapes.values())[:6]))}). Export it with "
+        f"its head, so that one output holds boxes and scores: {_EXPORT}, or for YOLOv7 with --grid."
+    )
+
+
+def check_tail(tail: Tail) -> None:
+    """Refuses what the end of the graph shows to be no plain detector, whatever its metadata says."""
+    if len(tail.shape) == 1:
+        raise InvalidError(f"This looks like {_TASKS['classify']}: it gives one list of scores per image. {_DETECTOR}")
+    if len(tail.shape) != 2 or not all(tail.shape):
+        raise InvalidError(f"The model's output, {_text((0, *tail.shape))}, is not a table of boxes. {_DETECTOR}")
+    if {"Sin", "Cos"} <= tail.operators:
+        raise InvalidError(f"This looks like {_TASKS['obb']}: it computes with angles. {_DETECTOR}")
+    if "TopK" in tail.operators and tail.shape[1] > 6:
+        raise InvalidError(f"The model's rows hold more than a box, as those of pose and OBB models do. {_DETECTOR}")
+
+
+def check_values(outputs: Outputs, head: Head, layout: str) -> None:
+    """Refuses an output whose values, for one image, cannot mean what `head` takes them for."""
+    table = outputs[head.levels[0].box.output].astype(np.float32)
+    table = table.T if head.channels_last else table
+    boxes, scores = table[:4], table[4:5] if head.coding == "rows" else table[4:]
+    if not np.isfinite(table).all():
+        raise InvalidError("The model's output holds NaN or infinity. Check its weights, and export it in FP32.")
+    if head.coding == "rows" and not np.isin(table[5], np.arange(head.classes)).all():
+        raise InvalidError(
+            f"The last value of the model's rows is not the id of one of {head.classes} classes, as the {layout} "
+            "layout has it. Check --layout and --labels."
+        )
+    # A Q/DQ pair after the sigmoid can round a little past either end.
+    if scores.min() < -0.01 or scores.max() > 1.01:
+        raise InvalidError(
+            f"Read as the {layout} layout, the model's scores are not between 0 and 1: they may be a pose model's "
+            f"keypoints, or lack their sigmoid. {_DETECTOR}"
+        )
+    if head.coding != "grid" and boxes[:2].max() < 8 and np.abs(boxes[2:]).max() < 8:
+        raise InvalidError(
+            f"Read as the {layout} layout, the model's boxes are not in pixels: they are normalised, or offsets from "
+            f"a grid. Export it straight from PyTorch, as in {_EXPORT}."
+        )
+    if head.coding == "xywh" and _are_corners(boxes):
+        raise InvalidError(
+            f"The model's boxes are corners, where the {layout} layout has centre and size. Export it with its "
+            f"standard head, as in {_EXPORT}."
+        )
+
+
+def _are_corners(boxes: np.ndarray) -> bool:
+    """The far corner moves across the image with the near one. A size doesn't move with the centre."""
+    near, far = boxes[:2] - boxes[:2].mean(1, keepdims=True), boxes[2:] - boxes[2:].mean(1, keepdims=True)
+    follows = (near * far).sum(1) > 0.5 * (near * near).sum(1)
+    return bool(follows.all() and (boxes[2:] >= boxes[:2]).mean() > 0.9)
+
+
+def _text(shape: tuple[int, ...]) -> str:
+    return f"[{', '.join(str(size or '?') for size in shape)}]"
