@@ -40,14 +40,22 @@ class Picture:
 
 def picture_from_file(data: bytes, spec: ModelSpec, *, keep_jpeg: bool, max_pixels: int = MAX_PIXELS) -> Picture:
     """Checks an image file. With `keep_jpeg`, a JPEG that hardware can decode is left encoded."""
-    if keep_jpeg and data.startswith(jpeg.SIGNATURE):
-        header = jpeg.read_header(data)
-        width, height = header.width, header.height
-        check_size(width, height, max_pixels)
-        fits = width in HARDWARE_SIDES and height in HARDWARE_SIDES and width * height <= HARDWARE_PIXELS
-        if fits and header.baseline and header.subsampling is not None:
-            return Picture(data, *header.upright_size, width, height, True, header.orientation, header.subsampling)
+    if keep_jpeg and (picture := picture_from_header(data, max_pixels)):
+        return picture
     return picture_from_pixels(decode_image(data, max_pixels), spec)
+
+
+def picture_from_header(data: bytes, max_pixels: int = MAX_PIXELS) -> Picture | None:
+    """The still encoded picture if the file is a JPEG that hardware can decode. Takes microseconds."""
+    if not data.startswith(jpeg.SIGNATURE):
+        return None
+    header = jpeg.read_header(data)
+    width, height = header.width, header.height
+    check_size(width, height, max_pixels)
+    fits = width in HARDWARE_SIDES and height in HARDWARE_SIDES and width * height <= HARDWARE_PIXELS
+    if not fits or not header.baseline or header.subsampling is None:
+        return None
+    return Picture(data, *header.upright_size, width, height, True, header.orientation, header.subsampling)
 
 
 def picture_from_pixels(pixels: Pixels, spec: ModelSpec) -> Picture:
