@@ -7,7 +7,7 @@ from onnx import TensorProto
 from detection.errors import InvalidError
 from detection.heads import Outputs
 from detection.spec import Head
-from engines.graph.editing import shape_of
+from engines.graph.editing import Shape, shape_of
 from engines.graph.metadata import Metadata
 from engines.graph.tail import Tail
 
@@ -65,7 +65,7 @@ def check_kind(model: onnx.ModelProto, metadata: Metadata) -> None:
 def image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
     """The graph's one input, which must be a batch of float, three-channel images."""
     weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
+    inputs: list[onnx.ValueInfoProto] = [value for value in model.graph.input if value.name not in weights]
     if len(inputs) != 1:
         raise InvalidError(f"The model has {len(inputs)} inputs. Export it with the image as its only input.")
     shape = shape_of(inputs[0])
@@ -80,7 +80,7 @@ def image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
 
 def boxes_output(model: onnx.ModelProto) -> str:
     """The output that holds the detections. Early YOLOv5 exports also have the raw grids, with five axes."""
-    shapes = {value.name: shape_of(value) for value in model.graph.output}
+    shapes: dict[str, Shape] = {value.name: shape_of(value) for value in model.graph.output}
     ranks = sorted(len(shape) for shape in shapes.values())
     if len(shapes) == 1:
         return next(iter(shapes))
@@ -143,5 +143,5 @@ def _are_corners(boxes: np.ndarray) -> bool:
     return bool(follows.all() and (boxes[2:] >= boxes[:2]).mean() > 0.9)
 
 
-def _text(shape: tuple[int, ...]) -> str:
+def _text(shape: Shape) -> str:
     return f"[{', '.join(str(size or '?') for size in shape)}]"
