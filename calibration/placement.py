@@ -1,0 +1,67 @@
+"""Decides which tensors are INT8, and which must share a scale, so that TensorRT fuses layers without reformats."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import onnx
+
+from calibration.network import Network, attribute
+
+_ACTIVATIONS = frozenset({"Sigmoid", "HardSigmoid", "HardSwish", "Relu", "LeakyRelu", "Clip", "Mul"})
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where Q/DQ pairs go. Each tensor has one pair, whatever the number of its readers."""
+
+    convolutions: frozenset[str]
+    groups: tuple[tuple[str, ...], ...]
+    """The INT8 tensors. Those of one group share a scale."""
+    reads: frozenset[tuple[str, str]]
+    """The node and tensor of each read that sees the quantized value. Any other sees the float one."""
+
+
+def place(network: Network, convolutions: Collection[str]) -> Placement:
+    """The placement that runs these convolutions in INT8."""
+    reads: set[tuple[str, str]] = set()
+    group_of: dict[str, list[str]] = {}
+
+    def read(node: onnx.NodeProto, tensor: str) -> None:
+        reads.add((node.name, tensor))
+        group_of.setdefault(tensor, [tensor])
+
+    # Backwards, so that all of a tensor's readers are settled before its producer is.
+    for node in reversed(network.nodes):
+        if node.name in convolutions:
+            read(node, node.input[0])
+        elif node.output[0] in group_of and (sources := moved_inputs(network, node)):
+            for source in sources:
+                read(node, source)
+                merged = list(dict.fromkeys(group_of[node.output[0]] + group_of[source]))
+                group_of.update(dict.fromkeys(merged, merged))
+        elif node.output[0] in group_of and (skip := _skip_input(network, node, convolutions)):
+            read(node, skip)
+    groups = dict.fromkeys(tuple(sorted(group)) for group in reversed(group_of.values()))
+    return Placement(frozenset(convolutions), tuple(groups), frozenset(reads))
+
+
+def moved_inputs(network: Network, node: onnx.NodeProto) -> list[str]:
+    """The inputs whose values `node` only copies, which it can do in INT8 if the scale stays the same."""
+    if node.op_type == "Concat" and not any(name in network.constants for name in node.input):
+        return list(node.input)
+    if node.op_type == "MaxPool" or (node.op_type == "Resize" and attribute(node, "mode", b"nearest") == b"nearest"):
+        return [node.input[0]]
+    return []
+
+
+def _skip_input(network: Network, node: onnx.NodeProto, convolutions: Collection[str]) -> str | None:
+    """Of a residual Add. TensorRT fuses the Add into the other input's convolution only if this one is INT8."""
+    if node.op_type != "Add" or any(name in network.constants for name in node.input):
+        return None
+    for branch, skip in (node.input[::-1], node.input):
+        source = network.producer.get(branch)
+        while source is not None and source.op_type in _ACTIVATIONS:
+            source = network.producer.get(source.input[0])
+        if source is not None and source.name in convolutions and len(network.readers[branch]) == 1:
+            return str(skip)
+    return None
