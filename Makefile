@@ -1,0 +1,55 @@
+# Needs only Python 3.11+ and make. Everything is installed into .venv, at the versions in constraints.txt.
+#
+#   make demo             calibrate, build and serve the demo detector on the CPU
+#   make demo GPU=1       the same with TensorRT. PyCUDA is compiled, so this needs the CUDA 13 toolkit and g++
+#   make demo PORT=8080
+#   make test             lists what it skipped and why. EXTRAS="toolchain integration" installs more to test with
+#   make lint
+#   make pins             after changing dependencies in pyproject.toml. Needs uv
+#   make dashboards       after changing deploy/grafana/generate.py
+
+PYTHON ?= python3
+PORT ?= 8000
+EXTRAS ?=
+TESTS ?=
+
+BIN := .venv/bin
+# Each extra has a stamp of its own, so a target installs only what it needs and only once.
+installed = $(addprefix .venv/installed-,$(1) $(EXTRAS) $(if $(filter-out 0,$(GPU)),gpu))
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+
+.PHONY: demo test lint pins dashboards
+.NOTPARALLEL:
+.PRECIOUS: .venv/installed-%
+
+demo: $(call installed,base)
+	$(BIN)/trtserve demo --port $(PORT)
+
+test: $(call installed,test)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(TESTS)
+
+lint: $(call installed,lint)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+pins:
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
+		--custom-compile-command "make pins" --output-file constraints.txt pyproject.toml
+
+dashboards: $(call installed,integration)
+	$(BIN)/python -m deploy.grafana.generate
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "trtserve needs Python 3.11 or newer. Name one: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/installed-base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@ .venv/installed-base
