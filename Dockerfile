@@ -1,0 +1,65 @@
+# docker build -t trtserve .                     TensorRT 11. The host needs a driver for CUDA 13
+# docker build -t trtserve:cpu --target cpu .    ONNX Runtime, for any machine
+
+FROM python:3.12-slim-bookworm AS wheel
+WORKDIR /source
+COPY . .
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel . \
+    && python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*p['dependencies'], sep='\n', file=open('/base.txt', 'w')); \
+print(*p['optional-dependencies']['gpu'], sep='\n', file=open('/gpu.txt', 'w'))"
+
+
+FROM python:3.12-slim-bookworm AS cpu-build
+RUN python -m venv /opt/trtserve
+# Dependencies come before the project, so that a change to its code does not install them again.
+COPY --from=wheel /base.txt /source/constraints.txt /pins/
+RUN /opt/trtserve/bin/pip install --no-cache-dir -c /pins/constraints.txt -r /pins/base.txt
+COPY --from=wheel /wheel /wheel
+RUN /opt/trtserve/bin/pip install --no-cache-dir --no-deps /wheel/*.whl
+
+
+FROM python:3.12-slim-bookworm AS cpu
+RUN useradd --uid 10001 --create-home trtserve && install -d -o trtserve -g trtserve /data
+COPY --from=cpu-build /opt/trtserve /opt/trtserve
+ENV PATH=/opt/trtserve/bin:$PATH TRTSERVE_STORE=/data TRTSERVE_HOST=0.0.0.0 TRTSERVE_BACKEND=cpu
+USER 10001:10001
+VOLUME /data
+EXPOSE 8000
+HEALTHCHECK --start-period=5m \
+    CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/healthz')"]
+ENTRYPOINT ["trtserve"]
+CMD ["serve"]
+
+
+# PyCUDA has no wheels, and compiling it takes the CUDA toolkit. The final image has neither that nor a compiler.
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS gpu-build
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/trtserve
+COPY --from=wheel /base.txt /gpu.txt /source/constraints.txt /pins/
+RUN /opt/trtserve/bin/pip install --no-cache-dir -c /pins/constraints.txt -r /pins/base.txt -r /pins/gpu.txt
+COPY --from=wheel /wheel /wheel
+RUN /opt/trtserve/bin/pip install --no-cache-dir --no-deps /wheel/*.whl
+
+
+FROM nvidia/cuda:13.0.2-base-ubuntu24.04 AS gpu
+# PyCUDA links cuRAND, which the base image lacks.
+COPY --from=gpu-build /usr/local/cuda/lib64/libcurand.so.10 /usr/local/lib/
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3 \
+    && rm -rf /var/lib/apt/lists/* \
+    && ldconfig \
+    && useradd --uid 10001 --create-home trtserve && install -d -o trtserve -g trtserve /data
+COPY --from=gpu-build /opt/trtserve /opt/trtserve
+# "video" mounts the driver's libraries for the hardware JPEG decoder.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+ENV PATH=/opt/trtserve/bin:$PATH TRTSERVE_STORE=/data TRTSERVE_HOST=0.0.0.0 TRTSERVE_BACKEND=tensorrt
+USER 10001:10001
+VOLUME /data
+EXPOSE 8000
+HEALTHCHECK --start-period=30m \
+    CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/healthz')"]
+ENTRYPOINT ["trtserve"]
+CMD ["serve"]

@@ -1,0 +1,72 @@
+groups:
+  - name: trtserve
+    rules:
+      - alert: TrtserveDown
+        expr: up{job="trtserve"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+
+      - alert: TrtserveNotReady
+        expr: trtserve_ready == 0
+        # Long enough for an engine to be compiled again for a new card.
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is not ready. Its /readyz says why."
+
+      - alert: TrtserveEngineBlind
+        expr: trtserve_engine_healthy == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} no longer finds the boxes in its known image. Roll it back."
+
+      # Refusals are fast, and would hide slow answers if they were many. TrtserveSaturated covers that case.
+      - alert: TrtserveSlow
+        expr: |
+          histogram_quantile(0.99, sum by (instance, le) (
+            rate(trtserve_request_duration_seconds_bucket{route=~".*/detect|.*/infer|/v1/vision/.*"}[5m])
+          )) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One detection request in a hundred takes over 250 ms. The stage panels show where."
+
+      - alert: TrtserveErrors
+        expr: |
+          sum by (instance) (rate(trtserve_requests_total{route=~".*/detect|.*/infer|/v1/vision/.*", status=~"5.."}[5m]))
+            / sum by (instance) (rate(trtserve_requests_total{route=~".*/detect|.*/infer|/v1/vision/.*"}[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of detection requests fail with a 5xx."
+
+      - alert: TrtserveSaturated
+        expr: |
+          max by (instance) (avg_over_time(trtserve_queue_depth[2m]) / trtserve_queue_capacity) > 0.8
+            or sum by (instance) (rate(trtserve_refusals_total[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The queue is nearly full or refusing requests. Add a replica, or send less."
+
+      - alert: TrtserveRestarting
+        expr: increase(trtserve_restarts_total[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.process }} process keeps dying. The log says why."
+
+      - alert: TrtserveDrift
+        expr: trtserve_drift_distance > 0.25
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The images sent to {{ $labels.model }} are unlike its calibration photos. Build again with recent ones."
+
+      - alert: TrtserveBuildFailed
+        expr: increase(trtserve_builds_total{state=~"failed|rejected"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A build ended as {{ $labels.state }}. GET /admin/builds says why."

@@ -1,0 +1,99 @@
+# For `promtool test rules`. In each case instance "bad" must fire the alert, and instance "good" must not.
+rule_files: [../../deploy/prometheus/alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="trtserve", instance="bad"}', values: 0x40}
+      - {series: 'up{job="trtserve", instance="good"}', values: 1x38 0 0}
+      - {series: 'trtserve_ready{instance="bad"}', values: 0x40}
+      - {series: 'trtserve_ready{instance="good"}', values: 1x30 0x10}
+      - {series: 'trtserve_engine_healthy{instance="bad", model="yard"}', values: 0x40}
+      - {series: 'trtserve_engine_healthy{instance="good", model="yard"}', values: 1x40}
+      - {series: 'trtserve_restarts_total{instance="bad", process="runner"}', values: 0+1x40}
+      - {series: 'trtserve_restarts_total{instance="good", process="runner"}', values: 0x35 1x5}
+      - {series: 'trtserve_drift_distance{instance="bad", model="yard"}', values: 0.6x40}
+      - {series: 'trtserve_drift_distance{instance="good", model="yard"}', values: 0.05x30 0.6x10}
+      - {series: 'trtserve_builds_total{instance="bad", state="rejected"}', values: 0x35 1x5}
+      - {series: 'trtserve_builds_total{instance="good", state="succeeded"}', values: 0x35 1x5}
+      - {series: 'trtserve_builds_total{instance="good", state="failed"}', values: 0 1x40}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: TrtserveDown
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad, job: trtserve}
+            exp_annotations: {summary: "bad does not answer."}
+      - eval_time: 40m
+        alertname: TrtserveNotReady
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations: {summary: "bad is not ready. Its /readyz says why."}
+      - eval_time: 40m
+        alertname: TrtserveEngineBlind
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad, model: yard}
+            exp_annotations: {summary: "yard no longer finds the boxes in its known image. Roll it back."}
+      - eval_time: 40m
+        alertname: TrtserveRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, process: runner}
+            exp_annotations: {summary: "A runner process keeps dying. The log says why."}
+      - eval_time: 40m
+        alertname: TrtserveDrift
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, model: yard}
+            exp_annotations:
+              summary: "The images sent to yard are unlike its calibration photos. Build again with recent ones."
+      - eval_time: 40m
+        alertname: TrtserveBuildFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, state: rejected}
+            exp_annotations: {summary: "A build ended as rejected. GET /admin/builds says why."}
+
+  - name: Slow uploads are not slow detections
+    interval: 1m
+    input_series:
+      - {series: 'trtserve_request_duration_seconds_bucket{instance="bad", route="/v1/models/{name}/detect", le="0.25"}', values: 0+90x20}
+      - {series: 'trtserve_request_duration_seconds_bucket{instance="bad", route="/v1/models/{name}/detect", le="1.0"}', values: 0+100x20}
+      - {series: 'trtserve_request_duration_seconds_bucket{instance="bad", route="/v1/models/{name}/detect", le="+Inf"}', values: 0+100x20}
+      - {series: 'trtserve_request_duration_seconds_bucket{instance="good", route="/admin/builds", le="1.0"}', values: 0x20}
+      - {series: 'trtserve_request_duration_seconds_bucket{instance="good", route="/admin/builds", le="+Inf"}', values: 0+100x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: TrtserveSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "One detection request in a hundred takes over 250 ms. The stage panels show where."}
+
+  - name: Bad input is not an error of the service
+    interval: 1m
+    input_series:
+      - {series: 'trtserve_requests_total{instance="bad", route="/v2/models/{name}/infer", status="200"}', values: 0+95x20}
+      - {series: 'trtserve_requests_total{instance="bad", route="/v2/models/{name}/infer", status="503"}', values: 0+5x20}
+      - {series: 'trtserve_requests_total{instance="good", route="/v1/vision/detection", status="400"}', values: 0+50x20}
+      - {series: 'trtserve_requests_total{instance="good", route="/readyz", status="503"}', values: 0+50x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: TrtserveErrors
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations: {summary: "5% of detection requests fail with a 5xx."}
+
+  - name: A full queue and lasting refusals each count as saturation, and one burst does not
+    interval: 1m
+    input_series:
+      - {series: 'trtserve_queue_depth{instance="bad"}', values: 900x20}
+      - {series: 'trtserve_queue_capacity{instance="bad"}', values: 1000x20}
+      - {series: 'trtserve_refusals_total{instance="refusing", reason="wait"}', values: 0+30x20}
+      - {series: 'trtserve_queue_depth{instance="good"}', values: 100x20}
+      - {series: 'trtserve_queue_capacity{instance="good"}', values: 1000x20}
+      - {series: 'trtserve_refusals_total{instance="good", reason="wait"}', values: 0x18 30x2}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: TrtserveSaturated
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: &saturated {summary: "The queue is nearly full or refusing requests. Add a replica, or send less."}
+          - exp_labels: {severity: warning, instance: refusing}
+            exp_annotations: *saturated
