@@ -1,10 +1,10 @@
 """The records that the store keeps about engines and models."""
 
 from datetime import datetime
-from typing import Any
 
 from pydantic import Field
 
+from detection.fingerprint import Fingerprint
 from detection.results import MAX_DETECTIONS, Options
 from detection.spec import ModelSpec, Record
 from engines.runtime.protocol import BackendName, Precision
@@ -45,7 +45,7 @@ class Manifest(Record):
     optimization_level: int
     verdict: Verdict
     probes: tuple[Probe, ...] = ()
-    fingerprint: dict[str, Any] | None = None
+    fingerprint: Fingerprint | None = None
     """What the check photos and their detections looked like, to compare live traffic with."""
     checksums: dict[str, str] = Field(default_factory=dict)
     """SHA-256 of each of its files but the plans, which come and go."""

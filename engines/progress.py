@@ -8,12 +8,12 @@ from typing import Literal
 Stage = Literal["inspect", "rewrite", "calibrate", "quantize", "build", "check", "store"]
 
 _SHARES: dict[Stage, float] = {
-    "inspect": 0.03,
+    "inspect": 0.1,
     "rewrite": 0.02,
     "calibrate": 0.25,
     "quantize": 0.25,
     "build": 0.3,
-    "check": 0.14,
+    "check": 0.07,
     "store": 0.01,
 }
 """Rough, and only for drawing one bar."""
@@ -53,6 +53,15 @@ class Tracker:
         """Never moves the bar back."""
         self._fraction = min(max(fraction, self._fraction), 1.0)
         self._tell()
+
+    def part(self, start: float, end: float) -> Callable[[float], None]:
+        """A progress callback for work that fills this part of the stage."""
+        return lambda fraction: self.advance(start + (end - start) * fraction)
+
+    def finish(self) -> None:
+        """Fills the bar."""
+        self.begin("store")
+        self.advance(1.0)
 
     def note(self, *messages: str) -> None:
         """Logs lines that the report will repeat."""

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -23,3 +24,28 @@ def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     write_scenes(folder, 600)
     return folder
+
+
+@pytest.fixture(scope="session")
+def demo_store(tmp_path_factory):
+    """A store whose model `demo` is the demo detector in fp32, checked on 60 scenes. Tests must not change it."""
+    from engines.build import build_engine
+    from engines.options import BuildOptions
+    from engines.runtime.cpu import CpuBackend
+    from engines.store import Store
+    from service.demo import DETECTOR
+    from service.demo.scenes import write_scenes
+
+    folder = tmp_path_factory.mktemp("demo")
+    write_scenes(folder / "photos", 60)
+    store = Store(folder / "store")
+    build_engine(store, CpuBackend(), DETECTOR, BuildOptions(name="demo", precision="fp32"), folder / "photos")
+    return store
+
+
+@pytest.fixture
+def store(demo_store, tmp_path):
+    """A copy of `demo_store` that the test may change."""
+    from engines.store import Store
+
+    return Store(shutil.copytree(demo_store.root, tmp_path / "store"))

@@ -12,6 +12,7 @@ from engines.store.folder import StoreFolder
 
 SOURCE = "source.onnx"
 GRAPH = "graph.onnx"
+FACTORS = "factors.json"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
 _MANIFEST = "manifest.json"
@@ -49,15 +50,19 @@ class EngineShelf(StoreFolder):
         return manifest
 
     def read(self, engine: str, file: str) -> bytes:
-        """One of an engine's files: `SOURCE`, `GRAPH`, `REPORT`, `REPORT_PAGE` or a probe's."""
+        """An engine's file, by one of the names above, or a probe's."""
         expected = self.manifest(engine).checksums.get(file)
         if expected is None:
             raise NotFoundError(f"Engine {engine} has no file {file!r}.")
-        path = self._folder(engine) / file
+        path = self.path(engine, file)
         data = _read_if_there(path)
         if data is None or checksum(data) != expected:
             raise StoreError(f"{path} is missing or does not match its checksum. {_REMEDY}")
         return data
+
+    def path(self, engine: str, file: str) -> Path:
+        """Where an engine's file is, to tell a person. Programs use `read`."""
+        return self._folder(engine) / file
 
     def is_sound(self, engine: str) -> bool:
         """Whether the engine is there with all its files intact, its plans aside."""

@@ -1,0 +1,182 @@
+"""An ONNX file and photos in, a checked engine in the store out."""
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+
+from calibration.quantize import Quantized, keep_quantized, quantize
+from calibration.report import Settings
+from detection.fingerprint import Fingerprint, take_fingerprint, traits_of
+from detection.images import decode_image
+from detection.letterbox import letterbox
+from detection.results import Detections
+from engines import gate
+from engines.alignment import misaligned_convolutions
+from engines.baseline import float_detections
+from engines.exam import Exam
+from engines.graph.loading import load_model
+from engines.graph.rewrite import PROOF_IMAGES, Rewritten, rewrite
+from engines.latency import measure_latency
+from engines.manifest import Manifest
+from engines.names import checksum, name_from_stem
+from engines.options import BuildOptions
+from engines.order import Order, read_order
+from engines.plans import ensure_plan, plan_options
+from engines.probes import make_probes
+from engines.progress import Listener, Tracker
+from engines.report import Report
+from engines.report.page import render_page
+from engines.running import Detector, read_image
+from engines.runtime.protocol import Backend
+from engines.store import FACTORS, GRAPH, REPORT, REPORT_PAGE, SOURCE, Store
+from engines.store.durable import explained
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    """`manifest.verdict` says whether the engine passed. `reused` means that the store already had it."""
+
+    name: str
+    manifest: Manifest
+    reused: bool
+    activated: bool
+
+
+def build_engine(
+    store: Store,
+    backend: Backend,
+    model: Path,
+    options: BuildOptions,
+    photos: Path | None = None,
+    annotations: Path | None = None,
+    listener: Listener | None = None,
+    *,
+    external_data: bool = False,
+) -> Built:
+    """Builds, checks and stores an engine, and activates it if it passes and `options.activate` is set.
+
+    A rejected engine is stored too, for its report. Only `external_data` lets the model read files beside it.
+    """
+    tracker = Tracker(listener)
+    tracker.begin("inspect")
+    name = options.name or name_from_stem(model.stem)
+    source = load_model(model, external_data=external_data)
+    order = read_order(name, source, options, photos, annotations, backend, tracker)
+    # Replicas that start together with the same command wait here, and then find the first one's engine.
+    with store.lock(f"build-{order.id}"), explained(store.root):
+        reused = store.is_sound(order.id)
+        if reused:
+            manifest = store.manifest(order.id)
+            tracker.note(f"Engine {order.id} was built from the same inputs, so calibration and the build are skipped.")
+            if manifest.verdict.passed:
+                tracker.begin("build")
+                ensure_plan(store, backend, manifest, tracker.advance)
+        else:
+            manifest = _build(order, store, backend, tracker)
+    activated = options.activate and manifest.verdict.passed
+    if activated:
+        store.activate(name, manifest.id)
+    tracker.finish()
+    return Built(name, manifest, reused, activated)
+
+
+def _build(order: Order, store: Store, backend: Backend, tracker: Tracker) -> Manifest:
+    """The pipeline, from an inspected model to a stored engine."""
+    inspection, exam, options, precision = order.inspection, order.exam, order.options, order.precision
+    baseline = float_detections(
+        store, inspection.reference, inspection.spec, exam.files, exam.options, tracker.part(0.3, 1)
+    )
+    gate.require_objects(exam, baseline, inspection.spec.labels)
+
+    tracker.begin("rewrite")
+    samples = [letterbox(decode_image(read_image(file)), inspection.spec) for file in exam.files[:PROOF_IMAGES]]
+    rewritten = rewrite(inspection, np.stack(samples))
+    spec, max_batch = rewritten.spec, options.max_batch if rewritten.batchable else 1
+    tracker.note(*rewritten.notes)
+
+    quantized = _quantize(order, rewritten, store, tracker) if precision == "int8" else None
+    graph, quantization = (quantized.graph, quantized.report) if quantized else (rewritten.graph, None)
+
+    tracker.begin("build")
+    wanted = plan_options(store, backend, precision, max_batch, options.optimization_level)
+    plan = backend.compile(graph, spec, wanted, tracker.advance)
+
+    tracker.begin("check")
+    with closing(backend.load(plan.data, spec)) as engine:
+        detector = Detector(engine, spec, backend.decodes_jpeg)
+        seen = detector.all(exam.files, exam.options, tracker.part(0, 0.8))
+        found = [result.detections for result in seen]
+        probes, probe_files = make_probes(detector, exam.files, found)
+        latency = measure_latency(detector, exam.files)
+    check = gate.measure(exam, baseline, seen, spec.labels, order.max_loss)
+    verdict = gate.judge(check, baseline, seen, gate.remedy_for(options, precision, calibrated=order.calibrating))
+    fingerprint = _fingerprint(exam, found)
+
+    tracker.begin("store")
+    manifest = Manifest(
+        id=order.id,
+        name=order.name,
+        created=datetime.now(UTC).replace(microsecond=0),
+        spec=spec,
+        precision=precision,
+        backend=backend.name,
+        max_batch=max_batch,
+        optimization_level=options.optimization_level,
+        verdict=verdict,
+        probes=probes,
+        fingerprint=fingerprint,
+    )
+    report = Report(
+        **manifest.model_dump(include={"name", "created", "precision", "backend", "max_batch", "verdict"}),
+        **spec.model_dump(include={"layout", "height", "width", "labels"}),
+        engine=order.id,
+        device=backend.description,
+        source_sha256=checksum(order.source),
+        plan_bytes=len(plan.data),
+        options=options,
+        check=check,
+        photos=order.photos.report if order.photos else None,
+        quantization=quantization,
+        fusion=plan.fusion,
+        misaligned=misaligned_convolutions(graph, quantization),
+        latency=latency,
+        seconds=tracker.seconds(),
+        notes=tuple(tracker.notes),
+    )
+    factors = {name: values.tolist() for name, values in quantized.factors.items()} if quantized else {}
+    files = {
+        SOURCE: order.source,
+        GRAPH: graph.SerializeToString(),
+        FACTORS: json.dumps(factors).encode(),
+        REPORT: report.model_dump_json(indent=1).encode(),
+        REPORT_PAGE: render_page(report).encode(),
+    }
+    return store.add_engine(manifest, files | probe_files, {backend.target: plan.data})
+
+
+def _quantize(order: Order, rewritten: Rewritten, store: Store, tracker: Tracker) -> Quantized:
+    if not order.calibrating or order.photos is None:
+        tracker.begin("quantize")
+        tracker.note("The model has its own Q/DQ nodes, which are kept as they are.")
+        return keep_quantized(rewritten.graph)
+    tracker.begin("calibrate")
+    options = order.options
+    settings = Settings(
+        method=options.range_method, search=options.search, keep_float=options.keep_float, max_loss=order.max_loss
+    )
+    quantized = quantize(rewritten.graph, rewritten.spec, order.photos, settings, store.ranges, tracker.advance)
+    tracker.begin("quantize")
+    if quantized.report.cached:
+        tracker.note("Calibration is skipped: the store has its result for these weights and photos.")
+    tracker.note(f"{quantized.report.int8_share:.1%} of the multiply-adds are in INT8.")
+    return quantized
+
+
+def _fingerprint(exam: Exam, found: Sequence[Detections]) -> Fingerprint | None:
+    pixels = (decode_image(read_image(file)) for file in exam.files)
+    return None if exam.synthetic else take_fingerprint(list(map(traits_of, pixels, found)))

@@ -1,0 +1,148 @@
+"""Compares an engine's tensors with the float model's, layer by layer, to find where error comes in."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import tee
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from calibration.sessions import Session
+from detection.images import decode_image
+from detection.letterbox import letterbox
+from detection.results import Floats
+from detection.spec import ModelSpec, Record
+from engines.graph.editing import Index, copy_of, set_outputs, with_shapes
+from engines.graph.inspection import inspect_model
+from engines.graph.rewrite import rewrite
+from engines.manifest import Manifest
+from engines.options import BuildOptions
+from engines.running import ImageFile, read_image
+from engines.runtime.protocol import Backend, Progress
+from engines.store import FACTORS, GRAPH, REPORT, SOURCE, Store
+
+_EDGE_INPUTS = ("black", "white", "noise")
+_ACTIVATIONS = frozenset({"Sigmoid", "Mul", "Relu", "LeakyRelu", "PRelu", "HardSwish", "HardSigmoid", "Clip", "Mish"})
+_LIMIT_DB = 150.0
+"""Stands for no error at all, since JSON has no infinity. Its negative stands for values that are not finite."""
+_ROUNDING_DB = 30.0
+"""One INT8 rounding of a typical activation leaves about this much."""
+_DOUBLED_DB = 6.0
+
+
+class LayerError(Record):
+    """A convolution's output, after its activation. `sqnr` is in decibels, and `largest_error` absolute."""
+
+    layer: str
+    cosine: float
+    sqnr: float
+    largest_error: float
+
+
+class Comparison(Record):
+    """All layers, in the graph's order, for one kind of input: photos, black, white or noise."""
+
+    inputs: str
+    layers: tuple[LayerError, ...]
+    first_growth: str | None
+    """The first layer with twice the relative error of any before it, and more than rounding explains."""
+    worst: str
+
+
+@dataclass(slots=True)
+class _Tally:
+    signal: float = 0.0
+    engine: float = 0.0
+    noise: float = 0.0
+    largest: float = 0.0
+
+    def add(self, expected: NDArray[Any], found: NDArray[Any]) -> None:
+        error = found - expected
+        self.signal += float(np.square(expected, dtype=np.float64).sum())
+        self.engine += float(np.square(found, dtype=np.float64).sum())
+        self.noise += float(np.square(error, dtype=np.float64).sum())
+        self.largest = max(self.largest, float(np.nan_to_num(np.abs(error)).max()))
+
+    def result(self, layer: str) -> LayerError:
+        if not np.isfinite(self.noise):
+            return LayerError(layer=layer, cosine=0, sqnr=-_LIMIT_DB, largest_error=self.largest)
+        if self.noise == 0:
+            return LayerError(layer=layer, cosine=1, sqnr=_LIMIT_DB, largest_error=0)
+        lengths = 2 * np.sqrt(self.signal * self.engine)
+        cosine = (self.signal + self.engine - self.noise) / lengths if lengths else 0
+        sqnr = 10 * np.log10(self.signal / self.noise) if self.signal else -_LIMIT_DB
+        return LayerError(layer=layer, cosine=cosine, sqnr=min(sqnr, _LIMIT_DB), largest_error=self.largest)
+
+
+def compare(
+    store: Store, backend: Backend, manifest: Manifest, photos: Sequence[ImageFile], progress: Progress = lambda _: None
+) -> list[Comparison]:
+    """On the photos together, then on each edge input. The float side runs on the CPU."""
+    graph = onnx.load_model_from_string(store.read(manifest.id, GRAPH))
+    reference = _float_graph(store, manifest)
+    present = Index(graph).producer
+    layers = {tensor: layer for tensor, layer in _layer_outputs(reference) if tensor in present}
+    factors = {name: np.float32(values) for name, values in json.loads(store.read(manifest.id, FACTORS)).items()}
+
+    kinds = ["photos"] * len(photos) + list(_EDGE_INPUTS)
+    ours, theirs = tee(_inputs(photos, manifest.spec))
+    expected = map(Session(_exposing(reference, list(layers))).run, ours)
+    found = backend.trace(_exposing(graph, list(layers)), manifest.precision, theirs)
+    tallies: dict[str, dict[str, _Tally]] = defaultdict(lambda: defaultdict(_Tally))
+    for done, (kind, before, after) in enumerate(zip(kinds, expected, found, strict=True), 1):
+        for tensor, layer in layers.items():
+            factor = np.reshape(factors.get(tensor, np.float32(1)), (-1, 1, 1))
+            tallies[kind][layer].add(before[tensor], after[tensor] / factor)
+        progress(done / len(kinds))
+    return [_summary(kind, [tally.result(name) for name, tally in each.items()]) for kind, each in tallies.items()]
+
+
+def _float_graph(store: Store, manifest: Manifest) -> onnx.ModelProto:
+    """The source after the same rewrites, so that its tensors have the engine's names."""
+    options = BuildOptions(**json.loads(store.read(manifest.id, REPORT))["options"])
+    source = onnx.load_model_from_string(store.read(manifest.id, SOURCE))
+    return rewrite(inspect_model(source, labels=options.labels, layout=options.layout, size=options.size)).graph
+
+
+def _layer_outputs(model: onnx.ModelProto) -> Iterator[tuple[str, str]]:
+    """Exposing a tensor between a convolution and its activation would stop TensorRT fusing them."""
+    index = Index(model)
+    for node in model.graph.node:
+        if node.op_type == "Conv":
+            fused = [node.output[0]]
+            for tensor in fused:
+                for reader in index.readers[tensor]:
+                    own = all(name in fused or name in index.constants or not name for name in reader.input)
+                    if reader.op_type in _ACTIVATIONS and own and reader.output[0] not in fused:
+                        fused.append(reader.output[0])
+            yield fused[-1], node.name
+
+
+def _exposing(model: onnx.ModelProto, tensors: list[str]) -> onnx.ModelProto:
+    model = copy_of(model)
+    set_outputs(model, dict.fromkeys([*tensors, *(output.name for output in model.graph.output)]))
+    return with_shapes(model)
+
+
+def _inputs(photos: Sequence[ImageFile], spec: ModelSpec) -> Iterator[Floats]:
+    for photo in photos:
+        yield letterbox(decode_image(read_image(photo)), spec)[None]
+    shape = (spec.height, spec.width, 3)
+    noise = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    for pixels in (np.zeros(shape, np.uint8), np.full(shape, 255, np.uint8), noise):
+        yield letterbox(pixels, spec)[None]
+
+
+def _summary(inputs: str, layers: list[LayerError]) -> Comparison:
+    lowest, first_growth = _ROUNDING_DB + _DOUBLED_DB, None
+    for layer in layers:
+        if layer.sqnr <= lowest - _DOUBLED_DB:
+            first_growth = layer.layer
+            break
+        lowest = min(lowest, layer.sqnr)
+    worst = min(layers, key=lambda layer: layer.sqnr).layer
+    return Comparison(inputs=inputs, layers=tuple(layers), first_growth=first_growth, worst=worst)

@@ -1,0 +1,54 @@
+"""Scores a stored engine against annotations, through the same pictures, batches and NMS that serve it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from detection.annotations import read_annotations
+from detection.errors import InvalidError, TrtserveError
+from detection.results import Options
+from detection.scoring import score
+from detection.spec import Record
+from engines.running import Detector
+from engines.runtime.protocol import Progress
+
+
+class Evaluation(Record):
+    """Average precision from 0 to 1. `by_class` and `by_size` are mAP50-95."""
+
+    map50_95: float
+    map50: float
+    images: int
+    objects: int
+    by_class: dict[str, float]
+    by_size: dict[str, float]
+    notes: tuple[str, ...]
+
+
+def evaluate(
+    detector: Detector, photos: Sequence[Path], source: Path, options: Options, progress: Progress = lambda _: None
+) -> Evaluation:
+    """`source` is COCO JSON or a folder of YOLO labels. Unreadable photos are left out, with a note."""
+    labels = detector.spec.labels
+    annotations = read_annotations(source, photos, labels)
+    labelled = [photo for photo in photos if photo in annotations.photos]
+    found, truths, unreadable = [], [], []
+    for done, (photo, seen) in enumerate(zip(labelled, detector.each(labelled, options), strict=True), 1):
+        if isinstance(seen, TrtserveError):
+            unreadable.append(f"{photo.name}: {seen}")
+        else:
+            found.append(seen.detections)
+            truths.append(annotations.truth(photo, seen.width, seen.height))
+        progress(done / len(labelled))
+    if not found:
+        raise InvalidError(f"None of the annotated photos can be read. {unreadable[0]}")
+    notes = [f"{len(unreadable)} unreadable photos were left out, such as {unreadable[0]}"] if unreadable else []
+    accuracy = score(found, truths)
+    return Evaluation(
+        map50_95=accuracy.map50_95,
+        map50=accuracy.map50,
+        images=len(found),
+        objects=sum(len(truth.boxes) for truth in truths),
+        by_class={labels[class_id]: value for class_id, value in accuracy.by_class.items()},
+        by_size=accuracy.by_size,
+        notes=(*annotations.notes, *notes),
+    )

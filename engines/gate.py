@@ -1,0 +1,151 @@
+"""Decides whether an engine is accurate enough to serve, by comparing it with the user's untouched model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from calibration.agreement import CHECK_OPTIONS, DEFAULT_MAX_LOSS, Agreement, measure_agreement
+from detection.annotations import Annotations
+from detection.errors import InvalidError
+from detection.results import Detections
+from detection.scoring import score
+from detection.spec import Record
+from engines.exam import Exam
+from engines.manifest import Verdict
+from engines.options import BuildOptions
+from engines.probes import gross_difference
+from engines.running import Seen
+
+_MAX_DRIFT = 0.05
+"""mAP cannot see scores that all sink together, yet that breaks every threshold. A higher --max-loss raises this."""
+_LEAST_MAP50 = 0.05
+"""Under this the annotations are not of these photos, and an engine that found nothing would lose nothing."""
+_FEW_OBJECTS = 100
+
+
+class TrueAccuracy(Record):
+    """Against the user's annotations, from 0 to 1."""
+
+    float_map50_95: float
+    engine_map50_95: float
+    float_map50: float
+    engine_map50: float
+
+
+class Check(Record):
+    """The evidence behind a verdict. On `synthetic` images there is no `agreement`."""
+
+    images: int
+    held_out: int
+    synthetic: bool
+    max_loss: float
+    agreement: Agreement | None = None
+    accuracy: TrueAccuracy | None = None
+
+
+def require_objects(exam: Exam, baseline: Sequence[Detections], labels: Sequence[str]) -> None:
+    """Refuses, before any slow work, photos in which the float model finds nothing."""
+    if not exam.synthetic:
+        measure_agreement(_confident(baseline), _confident(baseline), labels)
+
+
+def measure(
+    exam: Exam, baseline: Sequence[Detections], seen: Sequence[Seen], labels: Sequence[str], max_loss: float
+) -> Check:
+    """Compares the engine's results with the float model's, and both with the annotations if there are any."""
+    found = [result.detections for result in seen]
+    return Check(
+        images=len(exam.files),
+        held_out=exam.held_out,
+        synthetic=exam.synthetic,
+        max_loss=max_loss,
+        agreement=None if exam.synthetic else measure_agreement(_confident(baseline), _confident(found), labels),
+        accuracy=_true_accuracy(exam, exam.annotations, baseline, seen) if exam.annotations else None,
+    )
+
+
+def judge(check: Check, baseline: Sequence[Detections], seen: Sequence[Seen], remedy: str) -> Verdict:
+    """Passes or rejects, in words that give the evidence. `remedy` ends a rejection."""
+    agreement = check.agreement
+    if agreement is None:
+        return _judge_synthetic(baseline, seen, remedy)
+    if check.accuracy is None:
+        loss = agreement.loss
+        amount = f"an estimated {loss:.2f} points of mAP50-95 against the float model"
+    else:
+        before, after = 100 * check.accuracy.float_map50_95, 100 * check.accuracy.engine_map50_95
+        loss = before - after
+        amount = f"{max(loss, 0):.2f} points of true mAP50-95, from {before:.2f} to {after:.2f}"
+    max_drift = _MAX_DRIFT * max(1, check.max_loss / DEFAULT_MAX_LOSS)
+    drifted = abs(agreement.score_drift) > max_drift
+    passed = loss <= check.max_loss and not drifted
+    sentences = [
+        f"It loses {amount} (limit {check.max_loss:g}), on {_photos(check)}.",
+        f"It finds {agreement.recall:.1%} of the float model's {agreement.objects} objects, "
+        f"and their scores move by {agreement.score_drift:+.3f} on average.",
+    ]
+    if drifted:
+        sentences.append(f"That is past the limit of {max_drift:.2g}, so thresholds would stop working.")
+    if agreement.objects < _FEW_OBJECTS:
+        sentences.append("So few objects make this a rough figure: more photos would firm it up.")
+    if not passed:
+        sentences += [f"Worst classes: {', '.join(part.name for part in agreement.worst_classes[:3])}.", remedy]
+    return Verdict(passed=passed, message=" ".join(sentences), loss=loss)
+
+
+def remedy_for(options: BuildOptions, precision: str, *, calibrated: bool) -> str:
+    """What to try after a rejection, most promising first."""
+    steps = []
+    if calibrated:
+        steps += ["--range-method mse"] * (options.range_method != "mse") + ["--search"] * (not options.search)
+        steps += ["--keep-float for the layers that `trtserve compare` names", "--precision fp16"]
+    elif precision == "int8":
+        steps.append("the float export of this model with --calibration")
+    elif precision == "fp16":
+        steps.append("--precision fp32")
+    else:
+        steps.append("`trtserve compare` to find the layer that differs")
+    return f"Try {', or '.join(steps)}."
+
+
+def _judge_synthetic(baseline: Sequence[Detections], seen: Sequence[Seen], remedy: str) -> Verdict:
+    fault = gross_difference([d.rows for d in baseline], [result.detections.rows for result in seen])
+    if fault is not None:
+        return Verdict(passed=False, message=f"It differs from the float model on drawn images. {fault} {remedy}")
+    objects = sum(int((detections.scores > 0.25).sum()) for detections in baseline)
+    return Verdict(
+        passed=True,
+        message=f"Accuracy was not measured, as no photos were given. It agrees with the float model on {len(seen)} "
+        f"drawn images, in which that finds {objects or 'no'} objects. This shows that it runs, and little more: "
+        "add --calibration DIR to check it on your photos.",
+    )
+
+
+def _true_accuracy(
+    exam: Exam, annotations: Annotations, baseline: Sequence[Detections], seen: Sequence[Seen]
+) -> TrueAccuracy:
+    paths = [file for file in exam.files if isinstance(file, Path)]
+    truths = [annotations.truth(path, result.width, result.height) for path, result in zip(paths, seen, strict=True)]
+    before, after = score(baseline, truths), score([result.detections for result in seen], truths)
+    if before.map50 < _LEAST_MAP50:
+        raise InvalidError(
+            f"The float model itself scores only {100 * before.map50:.1f} mAP50 against these annotations, so they "
+            "cannot judge an engine. Check that their classes and photos are the right ones, or leave them out."
+        )
+    return TrueAccuracy(
+        float_map50_95=before.map50_95,
+        engine_map50_95=after.map50_95,
+        float_map50=before.map50,
+        engine_map50=after.map50,
+    )
+
+
+def _confident(found: Sequence[Detections]) -> list[Detections]:
+    """What `CHECK_OPTIONS` would have given, from a run at a lower threshold."""
+    return [Detections(detections.rows[detections.scores > CHECK_OPTIONS.conf]) for detections in found]
+
+
+def _photos(check: Check) -> str:
+    overlap = check.images - check.held_out
+    if not overlap:
+        return f"{check.images} held-out photos"
+    return f"{check.images} photos, {overlap} of which overlap with calibration"

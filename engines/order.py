@@ -1,0 +1,78 @@
+"""Reads and checks everything that decides an engine, before any slow work, and derives the engine's id from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from calibration.agreement import DEFAULT_MAX_LOSS
+from calibration.photos import MIN_PHOTOS, PhotoSet, scan_photos
+from detection.errors import InvalidError
+from engines.exam import Exam, set_exam
+from engines.graph.inspection import Inspection, inspect_model
+from engines.names import checksum, content_id
+from engines.options import BuildOptions
+from engines.progress import Tracker
+from engines.runtime.protocol import Backend, Precision
+
+_RECIPE = 1
+"""Part of every engine's id. Raise it when the same inputs should no longer be answered with a stored engine."""
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """`precision` and `max_loss` are those of `options`, with the defaults filled in."""
+
+    id: str
+    name: str
+    source: bytes
+    inspection: Inspection
+    options: BuildOptions
+    precision: Precision
+    max_loss: float
+    photos: PhotoSet | None
+    calibrating: bool
+    exam: Exam
+
+
+def read_order(
+    name: str,
+    model: onnx.ModelProto,
+    options: BuildOptions,
+    folder: Path | None,
+    annotations: Path | None,
+    backend: Backend,
+    tracker: Tracker,
+) -> Order:
+    """Inspects the model and chooses the photos. Raises `InvalidError` if they cannot give an engine."""
+    source = model.SerializeToString()
+    inspection = inspect_model(model, labels=options.labels, layout=options.layout, size=options.size)
+    tracker.note(*inspection.notes)
+    precision = _precision(options.precision, inspection.quantized, folder is not None, backend)
+    calibrating = precision == "int8" and not inspection.quantized
+    photos = None
+    if folder is not None:
+        photos = scan_photos(folder, minimum=MIN_PHOTOS if calibrating else 1, progress=tracker.part(0, 0.3))
+        tracker.note(*photos.report.warnings)
+    exam = set_exam(photos, annotations, inspection.spec.labels, calibrating=calibrating)
+    tracker.note(*(exam.annotations.notes if exam.annotations else ()))
+    if options.keep_float and not calibrating:
+        tracker.note("--keep-float has no effect, since this build does not calibrate.")
+    max_loss = DEFAULT_MAX_LOSS if options.max_loss is None else options.max_loss
+    engine = content_id(
+        _RECIPE,
+        checksum(source),
+        inspection.spec.model_dump_json(),
+        exam.key,
+        (backend.target, precision, options.max_batch, options.optimization_level, max_loss),
+        (options.range_method, options.search, options.keep_float) if calibrating else None,
+    )
+    return Order(engine, name, source, inspection, options, precision, max_loss, photos, calibrating, exam)
+
+
+def _precision(asked: Precision | None, quantized: bool, has_photos: bool, backend: Backend) -> Precision:
+    if quantized and asked not in (None, "int8"):
+        raise InvalidError(f"The model has Q/DQ nodes, so it builds only as int8. For {asked}, give its float export.")
+    if asked == "int8" and not (quantized or has_photos):
+        raise InvalidError(f"int8 needs at least {MIN_PHOTOS} photos to calibrate on. Give them with --calibration.")
+    return asked or ("int8" if quantized or has_photos else "fp32" if backend.name == "cpu" else "fp16")

@@ -1,0 +1,33 @@
+"""The `trtserve` command. Each command imports ONNX and its back end only when it runs, so help comes at once."""
+
+import sys
+
+import typer
+
+from detection.errors import TrtserveError
+from service.cli import engines
+from service.cli.build import build, inspect
+from service.cli.compare import compare
+from service.cli.detect import detect, evaluate
+from service.cli.doctor import doctor
+from service.cli.terminal import say
+
+app = typer.Typer(
+    name="trtserve",
+    help="Turn a YOLO-style ONNX file and a folder of photos into a checked INT8 TensorRT engine, and serve it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (build, inspect, detect, evaluate, compare, doctor):
+    app.command()(_command)
+app.add_typer(engines.app, name="engines")
+
+
+def main() -> None:
+    """Runs the command line. A failure that the user can act on is one message and exit status 1."""
+    try:
+        app(prog_name="trtserve")
+    except (TrtserveError, OSError) as error:
+        say(f"Error: {error}", style="red")
+        sys.exit(1)

@@ -1,0 +1,133 @@
+"""`trtserve build` and `trtserve inspect`."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from detection.errors import InvalidError
+from engines.options import BuildOptions
+from engines.progress import Step
+from engines.runtime.protocol import BackendChoice
+from engines.store import REPORT, REPORT_PAGE, Store
+from service.cli.inputs import chosen_backend, model_file
+from service.cli.options import (
+    BackendOption,
+    BuildRequest,
+    JsonOption,
+    LabelsOption,
+    LayoutOption,
+    ModelArgument,
+    SizeOption,
+    StoreOption,
+    labels_from,
+    open_store,
+    takes_build_options,
+)
+from service.cli.terminal import progress_bar, say, show, show_table
+
+if TYPE_CHECKING:
+    from engines.build import Built
+
+_LABELS_SHOWN = 10
+
+
+@takes_build_options
+def build(
+    model: ModelArgument,
+    as_json: JsonOption = False,
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+    *,
+    request: BuildRequest,
+) -> None:
+    """Build an engine, check it against the float model, and activate it if it passes."""
+    opened = open_store(store)
+    built = _build_with_progress(opened, backend, model, request)
+    if as_json:
+        print(opened.read(built.manifest.id, REPORT).decode())
+    else:
+        show_table(("", ""), _summary(opened, built))
+    _require_pass(built)
+
+
+def run_build(store: Store, backend: BackendChoice, model: str, request: BuildRequest) -> "Built":
+    """A build as part of another command: it prints only on stderr, and raises if the engine is rejected."""
+    built = _build_with_progress(store, backend, model, request)
+    show_table(("", ""), _summary(store, built), stderr=True)
+    _require_pass(built)
+    return built
+
+
+def inspect(
+    model: ModelArgument,
+    labels: LabelsOption = None,
+    layout: LayoutOption = None,
+    size: SizeOption = None,
+    as_json: JsonOption = False,
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+) -> None:
+    """Show a model's layout, input and classes, and whether it can batch."""
+    from engines.graph.inspection import inspect_model
+    from engines.graph.loading import load_model
+    from engines.graph.rewrite import rewrite
+
+    options = BuildOptions.parse(labels=labels_from(labels), layout=layout, size=size)
+    source = load_model(model_file(model), external_data=True)
+    inspection = inspect_model(source, labels=options.labels, layout=options.layout, size=options.size)
+    rewritten = rewrite(inspection)
+    spec, notes = inspection.spec, (*inspection.notes, *rewritten.notes)
+    if as_json:
+        found = {"batchable": rewritten.batchable, "quantized": inspection.quantized, "notes": notes}
+        print(json.dumps(spec.model_dump(exclude={"head"}) | found))
+        return
+    feed = spec.preprocessing
+    pixels = f"{'BGR' if feed.bgr else 'RGB'} from 0 to {255 * feed.scale:.3g}"
+    names = ", ".join(spec.labels[:_LABELS_SHOWN]) + ", ..." * (len(spec.labels) > _LABELS_SHOWN)
+    rows = [
+        ("Layout", spec.layout + ", needs no NMS" * spec.head.nms_free),
+        ("Input", f"{spec.height}x{spec.width}, {pixels}, {'centred' if feed.centred else 'top-left'} letterbox"),
+        ("Classes", f"{len(spec.labels)}: {names}"),
+        ("Batches", "yes" if rewritten.batchable else "no, one image at a time"),
+        ("Q/DQ nodes", "yes, so it builds as int8 without calibration" if inspection.quantized else "no"),
+    ]
+    show_table(("", ""), rows)
+    for note in notes:
+        show(note)
+
+
+def _build_with_progress(store: Store, choice: BackendChoice, model: str, request: BuildRequest) -> "Built":
+    from engines.build import build_engine
+
+    file = model_file(model)
+    with chosen_backend(choice) as backend, progress_bar("inspect") as update:
+
+        def listener(step: Step) -> None:
+            update(step.overall, step.stage)
+            if step.message is not None:
+                say(step.message)
+
+        return build_engine(
+            store, backend, file, request.options, request.photos, request.annotations, listener, external_data=True
+        )
+
+
+def _summary(store: Store, built: "Built") -> Iterator[tuple[str, str]]:
+    from engines.report import Report
+
+    manifest = built.manifest
+    report = Report.model_validate_json(store.read(manifest.id, REPORT))
+    yield "Model", f"{built.name}: {report.layout} layout, {report.height}x{report.width}, {len(report.labels)} classes"
+    yield "Engine", f"{manifest.id}, {manifest.precision}, {'active' if built.activated else 'not activated'}"
+    yield "Device", report.device
+    yield "Check", f"Passed. {manifest.verdict.message}" if manifest.verdict.passed else "Rejected."
+    if fusion := report.fusion:
+        yield "Fusion", f"{fusion.onnx_nodes} ONNX nodes in {len(fusion.layers)} layers, {fusion.reformats} reformats"
+    ends = dict.fromkeys((report.latency[0], report.latency[-1]))
+    yield "Latency", ", ".join(f"{row.total:.2f} ms for a batch of {row.batch}" for row in ends)
+    yield "Report", str(store.path(manifest.id, REPORT_PAGE))
+
+
+def _require_pass(built: "Built") -> None:
+    if not built.manifest.verdict.passed:
+        raise InvalidError(f"Engine {built.manifest.id} is rejected. {built.manifest.verdict.message}")

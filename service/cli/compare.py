@@ -1,0 +1,56 @@
+"""`trtserve compare`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from service.cli.inputs import chosen_backend, images_in
+from service.cli.options import BackendOption, ImagesArgument, JsonOption, NameArgument, StoreOption, open_store
+from service.cli.terminal import progress_bar, say, show, show_table
+
+if TYPE_CHECKING:
+    from engines.comparison import Comparison
+
+
+def compare(
+    name: NameArgument,
+    images: ImagesArgument,
+    limit: Annotated[int, typer.Option(min=1, help="Use at most this many images, evenly spread.")] = 16,
+    as_json: JsonOption = False,
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+) -> None:
+    """Compare an engine with the float model layer by layer, on your images and on black, white and noise."""
+    from engines import comparison
+
+    opened, files = open_store(store), images_in(images)
+    manifest = opened.resolve(name)
+    if len(files) > limit:
+        say(f"Using {limit} of the {len(files)} images. --limit changes that.")
+        files = [files[step * len(files) // limit] for step in range(limit)]
+    with chosen_backend(backend) as device, progress_bar("compare") as update:
+        results = comparison.compare(opened, device, manifest, files, update)
+    if as_json:
+        print(json.dumps({"engine": manifest.id, "comparisons": [result.model_dump() for result in results]}))
+        return
+    photos, *edges = results
+    rows = [
+        (
+            layer.layer,
+            f"{layer.cosine:.5f}",
+            f"{layer.sqnr:6.1f}",
+            f"{layer.largest_error:.3g}",
+            *(f"{edge.layers[index].sqnr:6.1f}" for edge in edges),
+        )
+        for index, layer in enumerate(photos.layers)
+    ]
+    show_table(("Layer", "Cosine", "SQNR dB", "Largest error", *(f"{edge.inputs} dB" for edge in edges)), rows)
+    for result in results:
+        show(_conclusion(result), style="bold" if result is photos else "")
+
+
+def _conclusion(result: "Comparison") -> str:
+    growth = f"the error first grows at {result.first_growth}" if result.first_growth else "no layer doubles the error"
+    lowest = min(layer.sqnr for layer in result.layers)
+    return f"On {result.inputs}, {growth}. The worst is {result.worst}, at {lowest:.1f} dB."

@@ -1,0 +1,126 @@
+"""`trtserve detect` and `trtserve evaluate`: a stored engine on local files, with no server."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from detection.drawing import draw
+from detection.errors import InvalidError, TrtserveError
+from detection.images import decode_image
+from detection.results import Options
+from engines.manifest import Thresholds
+from engines.running import Seen, read_image
+from service.cli.inputs import images_in, loaded
+from service.cli.options import BackendOption, ImagesArgument, JsonOption, NameArgument, StoreOption, open_store
+from service.cli.terminal import progress_bar, say, show, show_table
+
+_CONF = typer.Option(help="Keep scores above this.")
+_IOU = typer.Option(help="Suppress boxes that overlap a better one by more than this.")
+_MAX_DET = typer.Option(help="The most boxes per image.")
+_MULTI_LABEL = typer.Option(help="Let one box count for several classes.")
+
+
+def detect(
+    name: NameArgument,
+    images: ImagesArgument,
+    folder: Annotated[
+        Path | None, typer.Option("--draw", help="Write pictures with boxes here.", metavar="DIR")
+    ] = None,
+    conf: Annotated[float | None, _CONF] = None,
+    iou: Annotated[float | None, _IOU] = None,
+    max_det: Annotated[int | None, _MAX_DET] = None,
+    classes: Annotated[str | None, typer.Option(help="Only these names or ids, comma-separated.")] = None,
+    agnostic: Annotated[bool | None, typer.Option(help="Suppress across classes.")] = None,
+    multi_label: Annotated[bool | None, _MULTI_LABEL] = None,
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+) -> None:
+    """Print one line of JSON for each image. Thresholds default to the model's."""
+    opened, files = open_store(store), images_in(images)
+    manifest, model = opened.resolve(name), opened.models().get(name)
+    labels = manifest.spec.labels
+    asked: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic}
+    asked |= {"multi_label": multi_label, "classes": _class_ids(classes, labels) if classes else None}
+    defaults = (model.defaults if model else Thresholds()).options()
+    options = replace(defaults, **{key: value for key, value in asked.items() if value is not None})
+    failures = 0
+    with loaded(opened, backend, manifest) as detector:
+        for file, seen in zip(files, detector.each(files, options), strict=True):
+            if isinstance(seen, TrtserveError):
+                failures += 1
+                print(json.dumps({"filename": str(file), "error": str(seen)}))
+                continue
+            line = {"filename": str(file), **_result(seen, labels)}
+            if folder is not None:
+                line["drawing"] = str(_draw(file, seen, labels, folder))
+            print(json.dumps(line))
+    if failures:
+        raise InvalidError(f"{failures} of {len(files)} images could not be read. Their lines say why.")
+
+
+def evaluate(
+    name: NameArgument,
+    images: ImagesArgument,
+    annotations: Annotated[Path, typer.Option(help="COCO JSON, or a folder of YOLO text labels.", exists=True)],
+    conf: Annotated[float, _CONF] = 0.001,
+    iou: Annotated[float, _IOU] = Options().iou,
+    max_det: Annotated[int, _MAX_DET] = Options().max_det,
+    multi_label: Annotated[bool, _MULTI_LABEL] = True,
+    as_json: JsonOption = False,
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+) -> None:
+    """Measure an engine's mAP on labelled photos. The defaults are those of Ultralytics' validation."""
+    from engines import evaluation
+
+    opened, files = open_store(store), images_in(images)
+    options = Options(conf, iou, max_det, multi_label=multi_label)
+    with loaded(opened, backend, opened.resolve(name)) as detector, progress_bar("evaluate") as update:
+        result = evaluation.evaluate(detector, files, annotations, options, update)
+    for note in result.notes:
+        say(note)
+    if as_json:
+        print(result.model_dump_json())
+        return
+    parts = [*result.by_class.items(), *((f"({size} objects)", value) for size, value in result.by_size.items())]
+    show_table(("Class", "mAP50-95"), [(part, f"{100 * value:6.2f}") for part, value in parts])
+    show(
+        f"mAP50-95 {100 * result.map50_95:.2f}, mAP50 {100 * result.map50:.2f}, "
+        f"on {result.images} photos with {result.objects} objects.",
+        style="bold",
+    )
+
+
+def _class_ids(text: str, labels: Sequence[str]) -> frozenset[int]:
+    known = {str(index): index for index in range(len(labels))} | {label: i for i, label in enumerate(labels)}
+    try:
+        return frozenset(known[part.strip()] for part in text.split(","))
+    except KeyError as error:
+        raise InvalidError(f"The model has no class {error}. It has {', '.join(labels)}.") from None
+
+
+def _result(seen: Seen, labels: Sequence[str]) -> dict[str, Any]:
+    detections = [
+        {"box": [round(side, 2) for side in box], "score": round(score, 4), "class_id": int(c), "label": labels[int(c)]}
+        for *box, score, c in seen.detections.rows.tolist()
+    ]
+    return {
+        "width": seen.width,
+        "height": seen.height,
+        "truncated": seen.detections.truncated,
+        "detections": detections,
+    }
+
+
+def _draw(file: Path, seen: Seen, labels: Sequence[str], folder: Path) -> Path:
+    """Never replaces a file: `folder` may be the photos' own, and two photos may have one name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = (folder / f"{file.stem}{f'-{number}' * (number > 1)}.jpg" for number in count(1))
+    path = next(path for path in paths if not path.exists())
+    draw(decode_image(read_image(file)), seen.detections, labels).save(path, quality=90)
+    return path

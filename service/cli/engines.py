@@ -1,0 +1,96 @@
+"""`trtserve engines`: what the store holds, and which engine each model serves."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from detection.errors import ConflictError
+from engines.manifest import Manifest
+from engines.store import GRAPH, REPORT, REPORT_PAGE
+from service.cli.inputs import chosen_backend
+from service.cli.options import BackendOption, JsonOption, NameArgument, StoreOption, open_store
+from service.cli.terminal import say, show, show_table
+
+app = typer.Typer(help="List, switch, export and remove engines. A running service follows.", no_args_is_help=True)
+
+_ModelArgument = Annotated[str, typer.Argument(help="The model's name.")]
+
+
+@app.command("list")
+def list_engines(as_json: JsonOption = False, store: StoreOption = None, backend: BackendOption = "auto") -> None:
+    """List the store's engines, oldest first."""
+    opened = open_store(store)
+    models = opened.models().values()
+    engines = [(item, [model.name for model in models if model.engine == item.id]) for item in opened.engines()]
+    if as_json:
+        shown = {"id", "name", "created", "precision", "backend", "max_batch", "verdict"}
+        print(json.dumps([item.model_dump(mode="json", include=shown) | {"active": names} for item, names in engines]))
+    elif engines:
+        show_table(("Engine", "Name", "Precision", "Back end", "Loss", "Built (UTC)", "State"), map(_row, engines))
+    else:
+        say(f"The store {opened.root} has no engines. `trtserve build` makes one.")
+
+
+@app.command()
+def activate(
+    name: _ModelArgument,
+    engine: Annotated[str, typer.Argument(help="The engine's id.")],
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+) -> None:
+    """Serve an engine under a model's name."""
+    show(f"{name} now serves engine {open_store(store).activate(name, engine).engine}.")
+
+
+@app.command()
+def rollback(name: _ModelArgument, store: StoreOption = None, backend: BackendOption = "auto") -> None:
+    """Go back to the engine that a model served before."""
+    show(f"{name} now serves engine {open_store(store).rollback(name).engine}.")
+
+
+@app.command()
+def export(
+    name: NameArgument,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.", file_okay=False)],
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+) -> None:
+    """Copy out an engine's TensorRT plan, its ONNX graph, its manifest and its report."""
+    from engines.plans import ensure_plan
+
+    opened = open_store(store)
+    manifest = opened.resolve(name)
+    if folder.is_dir() and any(folder.iterdir()):
+        raise ConflictError(f"{folder} is not empty. Name a new folder, so that nothing is overwritten.")
+    files = {file: opened.read(manifest.id, file) for file in (GRAPH, REPORT, REPORT_PAGE)}
+    files["manifest.json"] = manifest.model_dump_json(indent=1, exclude={"probes", "checksums"}).encode()
+    with chosen_backend(backend) as device:
+        # The cpu back end's plan is the graph itself.
+        if device.name == "tensorrt":
+            files["engine.plan"] = ensure_plan(opened, device, manifest)
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, data in files.items():
+        (folder / file).write_bytes(data)
+        show(str(folder / file))
+
+
+@app.command()
+def remove(
+    name: Annotated[str, typer.Argument(help="An engine's id, or with --model a model's name.")],
+    model: Annotated[bool, typer.Option("--model", help="Stop serving this name. Its engines stay.")] = False,
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+) -> None:
+    """Delete an engine that is not active."""
+    opened = open_store(store)
+    (opened.remove_model if model else opened.remove_engine)(name)
+    show(f"Removed {'model' if model else 'engine'} {name}.")
+
+
+def _row(engine: tuple[Manifest, list[str]]) -> tuple[str, ...]:
+    item, names = engine
+    state = f"active as {', '.join(names)}" if names else "passed" if item.verdict.passed else "rejected"
+    loss = "unknown" if item.verdict.loss is None else f"{item.verdict.loss:.2f}"
+    return item.id, item.name, item.precision, item.backend, loss, f"{item.created:%Y-%m-%d %H:%M}", state

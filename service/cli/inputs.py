@@ -1,0 +1,68 @@
+"""Opens what a command line names: a model file, images, a back end, a stored engine."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from detection.errors import InvalidError
+from engines.manifest import Manifest
+from engines.running import Detector
+from engines.runtime.backends import open_backend, select_backend
+from engines.runtime.protocol import Backend, BackendChoice
+from engines.store import Store
+from service.cli.terminal import say
+
+_HUB = "hf://"
+
+
+def model_file(model: str) -> Path:
+    """The path itself, or for hf://owner/repo[@revision]/file.onnx the download in Hugging Face's cache."""
+    if not model.startswith(_HUB):
+        return Path(model).expanduser()
+    from huggingface_hub import hf_hub_download
+
+    parts = model.removeprefix(_HUB).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise InvalidError(f"{model} names no file. Write it as hf://owner/repo/file.onnx.")
+    owner, (repository, _, revision), file = parts[0], parts[1].partition("@"), parts[2]
+    try:
+        return Path(hf_hub_download(f"{owner}/{repository}", file, revision=revision or None))
+    except Exception as error:  # The hub's errors and its HTTP client's have no common base.
+        raise InvalidError(
+            f"Cannot download {model}. Check the name and the network, and set HF_TOKEN for a private repository. "
+            f"The cause: {' '.join(str(error).split())[:300]}"
+        ) from error
+
+
+def images_in(paths: Sequence[Path]) -> list[Path]:
+    """Files as they are given, and each folder's images, at any depth, by name."""
+    from calibration.photos import image_files
+
+    files = []
+    for path in paths:
+        found = sorted(image_files(path)) if path.is_dir() else [path]
+        if not found:
+            raise InvalidError(f"There are no image files in {path}.")
+        files += found
+    return files
+
+
+@contextmanager
+def chosen_backend(choice: BackendChoice) -> Iterator[Backend]:
+    """Opens the back end. `auto` says which it took and why."""
+    selection = select_backend(choice)
+    if choice == "auto":
+        say(f"Using the {selection.name} back end. {selection.reason}")
+    with closing(open_backend(selection.name, lanes=1)) as backend:
+        yield backend
+
+
+@contextmanager
+def loaded(store: Store, choice: BackendChoice, manifest: Manifest) -> Iterator[Detector]:
+    """A stored engine, ready to run. A rejected one runs too, with a warning, so that it can be studied."""
+    from engines.plans import load_engine
+
+    if not manifest.verdict.passed:
+        say(f"Engine {manifest.id} was rejected by its check.", style="yellow")
+    with chosen_backend(choice) as backend, closing(load_engine(store, backend, manifest)) as engine:
+        yield Detector(engine, manifest.spec, backend.decodes_jpeg)

@@ -1,0 +1,53 @@
+"""Prints for people. Results go to stdout, and everything else to stderr. Users' text is never read as markup."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_PIPE_WIDTH = 10_000
+
+
+def say(message: str, style: str = "") -> None:
+    """A line on stderr."""
+    Console(stderr=True, soft_wrap=True).print(_text(message), style=style)
+
+
+def show(message: str, style: str = "") -> None:
+    """A line on stdout."""
+    Console(soft_wrap=True).print(_text(message), style=style)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, stderr: bool = False) -> None:
+    """Aligned columns. In a pipe no cell is wrapped, so that `grep` and `cut` work."""
+    table = Table(box=None, show_header=any(headings), pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(_text(str(cell)) for cell in row))
+    console = Console(stderr=stderr)
+    if console.is_terminal:
+        console.print(table)
+        return
+    for line in Console(width=_PIPE_WIDTH).render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip(), file=console.file)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[..., None]]:
+    """Yields `update(fraction, title=None)`. The bar is drawn only on a terminal, and vanishes at the end."""
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda fraction, title=None: bar.update(task, completed=fraction, description=title)
+
+
+def _text(message: str) -> Text:
+    """A class or file name could otherwise carry escape codes to the terminal."""
+    return Text(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", message))
