@@ -27,7 +27,7 @@ class Session:
         serialized = graph if isinstance(graph, bytes) else graph.SerializeToString()
         self._session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
         self._input = self._session.get_inputs()[0]
-        self._dtype = "float16" if self._input.type == "tensor(float16)" else "float32"
+        self._dtype = {"tensor(float16)": "float16", "tensor(int8)": "int8"}.get(self._input.type, "float32")
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, batch: NDArray[Any], outputs: Sequence[str] | None = None) -> dict[str, NDArray[Any]]:

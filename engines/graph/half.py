@@ -1,0 +1,66 @@
+"""Gives a graph the FP16 types from which a strongly typed TensorRT takes its precision."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from engines.graph.editing import Index, attribute, copy_of, drop_attribute, replace, with_shapes
+from engines.graph.opsets import opset_of
+
+_HALF_SCALES_OPSET = 19
+_LARGEST = float(np.finfo(np.float16).max)
+
+
+def to_half(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """Everything up to the last convolutions becomes FP16, the input included.
+
+    What follows them stays FP32: it is box arithmetic, and FP16 holds a coordinate past 512 only to half a pixel.
+    """
+    quantized = any(node.op_type == "DequantizeLinear" for node in graph.graph.node)
+    if quantized and opset_of(graph) < _HALF_SCALES_OPSET:
+        model = onnx.version_converter.convert_version(graph, _HALF_SCALES_OPSET)
+        model.ir_version = max(model.ir_version, 9)
+    else:
+        model = copy_of(graph)
+    model = with_shapes(model)
+    index = Index(model)
+    halved = _feeding_convolutions(model)
+    twins: dict[str, str] = {}
+    nodes: list[onnx.NodeProto] = []
+    for node in model.graph.node:
+        half = node.output[0] in halved
+        for position, name in enumerate(node.input):
+            # Resize takes its scales in FP32 whatever the data's type.
+            stays = index.types.get(name) != TensorProto.FLOAT or (node.op_type == "Resize" and position > 0)
+            if stays or half == (name in halved and name not in index.constants):
+                continue
+            if name not in twins:
+                twins[name] = _twin(name, index, nodes)
+            node.input[position] = twins[name]
+        if half and node.op_type == "Cast" and attribute(node, "to") == TensorProto.FLOAT:
+            drop_attribute(node, "to")
+            node.attribute.append(helper.make_attribute("to", TensorProto.FLOAT16))
+        nodes.append(node)
+    replace(model.graph.node, nodes)
+    for value in (*model.graph.input, *model.graph.output):
+        if value.name in halved and value.type.tensor_type.elem_type == TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT16
+    return with_shapes(model)
+
+
+def _feeding_convolutions(model: onnx.ModelProto) -> set[str]:
+    """The tensors that a convolution makes or depends on."""
+    found: set[str] = set()
+    for node in reversed(model.graph.node):
+        if node.op_type == "Conv" or not found.isdisjoint(node.output):
+            found.update(node.input, node.output)
+    return found
+
+
+def _twin(name: str, index: Index, nodes: list[onnx.NodeProto]) -> str:
+    """A constant's FP16 copy, or an FP16 activation's FP32 copy."""
+    if name in index.constants:
+        return index.add_constant(f"{name}/half", np.asarray(index.array(name).clip(-_LARGEST, _LARGEST), np.float16))
+    twin = index.new_name(f"{name}/float")
+    nodes.append(helper.make_node("Cast", [name], [twin], twin, to=TensorProto.FLOAT))
+    return twin

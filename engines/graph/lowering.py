@@ -1,0 +1,40 @@
+"""The last step before TensorRT: chooses the types and memory layouts that spare it reformats at both ends."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx
+
+from detection.spec import ModelSpec
+from engines.graph.editing import Index
+from engines.graph.half import to_half
+from engines.graph.stem import tile_stem
+from engines.runtime.protocol import Precision
+
+
+@dataclass(frozen=True, slots=True)
+class Boundary:
+    """An input's or output's type and memory layout, by TensorRT's names."""
+
+    dtype: Literal["HALF", "INT8"]
+    layout: Literal["LINEAR", "HWC8", "CHW32"]
+
+
+def lower(
+    graph: onnx.ModelProto, spec: ModelSpec, precision: Precision, *, typed: bool
+) -> tuple[onnx.ModelProto, dict[str, Boundary]]:
+    """The graph to parse, and its boundaries by tensor name. Those not named are linear FP32."""
+    if precision == "fp32":
+        return graph, {}
+    tiled = tile_stem(graph, spec, int8=precision == "int8")
+    graph = tiled or graph
+    image = graph.graph.input[0]
+    if image.type.tensor_type.elem_type == onnx.TensorProto.INT8:
+        boundaries = {image.name: Boundary("INT8", "CHW32")}
+    else:
+        boundaries = {image.name: Boundary("HALF", "HWC8" if tiled else "LINEAR")}
+    # The kernels read all outputs as one type.
+    producers = Index(graph).producer
+    if all(producers[output.name].op_type == "Conv" for output in graph.graph.output):
+        boundaries |= {output.name: Boundary("HALF", "HWC8") for output in graph.graph.output}
+    return (to_half(graph) if typed else graph), boundaries

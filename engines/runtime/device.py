@@ -1,0 +1,144 @@
+"""One GPU: its context, and the memory, streams, events and graphs that live in it.
+
+PyCUDA holds the context, memory and kernels. It has no graphs or stream priorities, so those use cuda-bindings.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import pycuda.driver as pycuda
+from cuda.bindings import driver
+from numpy.typing import NDArray
+
+from engines.runtime.protocol import DeviceError
+
+
+class Device:
+    """Uses the primary context, which TensorRT and nvJPEG share."""
+
+    def __init__(self, index: int) -> None:
+        try:
+            pycuda.init()
+            card = pycuda.Device(index)
+            self._context = card.retain_primary_context()
+        except pycuda.Error as error:
+            raise DeviceError(f"GPU {index} cannot be opened: {error}. Run `trtserve doctor`.") from error
+        self.name: str = card.name()
+        major, minor = card.compute_capability()
+        self.architecture: int = 10 * major + minor
+        self.memory: int = card.total_memory()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Lets this thread use the GPU. Everything else in this module needs that."""
+        try:
+            self._context.push()
+            try:
+                yield
+            finally:
+                pycuda.Context.pop()
+        except pycuda.MemoryError as error:
+            raise DeviceError(f"The GPU is out of memory ({error}). Lower --max-batch, or use fewer lanes.") from error
+        except pycuda.Error as error:
+            raise DeviceError(f"CUDA failed: {error}") from error
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a cuda-bindings call."""
+    if result[0]:
+        raise DeviceError(f"CUDA failed with {result[0].name}.")
+    return result[-1]
+
+
+class Event:
+    """A moment in a stream. Waiting spins, which is quickest, unless it `sleeps`."""
+
+    def __init__(self, resources: ExitStack, sleeps: bool = False) -> None:
+        self._handle = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC if sleeps else 0))
+        resources.callback(driver.cuEventDestroy, self._handle)
+
+    def record(self, stream: int) -> None:
+        checked(driver.cuEventRecord(self._handle, stream))
+
+    def record_in_graph(self, stream: int) -> None:
+        """While capturing: each launch of the graph then records the event."""
+        external = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        checked(driver.cuEventRecordWithFlags(self._handle, stream, external))
+
+    def hold(self, stream: int) -> None:
+        """Makes a stream's later work wait for this event."""
+        checked(driver.cuStreamWaitEvent(stream, self._handle, 0))
+
+    def wait(self) -> None:
+        checked(driver.cuEventSynchronize(self._handle))
+
+    def seconds_since(self, earlier: "Event") -> float:
+        return float(checked(driver.cuEventElapsedTime(earlier._handle, self._handle))) / 1000
+
+
+class Graph:
+    """The work that `enqueue` puts on a stream, ready to launch as one."""
+
+    def __init__(self, resources: ExitStack, stream: int, enqueue: Callable[[], None]) -> None:
+        # Other threads go on serving while this one captures.
+        checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+        try:
+            enqueue()
+        finally:
+            captured = driver.cuStreamEndCapture(stream)
+        graph = checked(captured)
+        try:
+            self._handle = checked(driver.cuGraphInstantiate(graph, 0))
+        finally:
+            driver.cuGraphDestroy(graph)
+        resources.callback(driver.cuGraphExecDestroy, self._handle)
+
+    def launch(self, stream: int) -> None:
+        checked(driver.cuGraphLaunch(self._handle, stream))
+
+
+def new_stream() -> Any:
+    """A PyCUDA stream that never waits for the default stream."""
+    return pycuda.Stream(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+def urgent_stream(resources: ExitStack) -> int:
+    """A stream whose kernels go ahead of those that other streams have waiting."""
+    highest = checked(driver.cuCtxGetStreamPriorityRange())
+    stream = checked(driver.cuStreamCreateWithPriority(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), highest))
+    resources.callback(driver.cuStreamDestroy, stream)
+    return int(stream)
+
+
+def device_memory(resources: ExitStack, size: int, stream: Any) -> int:
+    """The address of `size` bytes, which `stream` sets to zero."""
+    memory = pycuda.mem_alloc(size)
+    resources.callback(memory.free)
+    pycuda.memset_d8_async(memory, 0, size, stream)
+    return int(memory)
+
+
+def pinned_memory(resources: ExitStack, size: int) -> tuple[NDArray[np.uint8], int]:
+    """Zeroed host memory, and the address at which kernels reach it."""
+    array = pycuda.pagelocked_zeros(size, np.uint8, mem_flags=pycuda.host_alloc_flags.DEVICEMAP)
+    resources.callback(array.base.free)
+    return array, int(array.base.get_device_pointer())
+
+
+def upload(address: int, data: Any, stream: Any) -> None:
+    """Copies a contiguous buffer to the GPU. Pinned data must stay unchanged until the stream gets there."""
+    pycuda.memcpy_htod_async(address, data, stream)
+
+
+def download(array: NDArray[Any], address: int, stream: Any) -> None:
+    """Fills an array from the GPU, once the stream's earlier work is done."""
+    stream.synchronize()
+    pycuda.memcpy_dtoh(array, address)
+
+
+def kernels(cubin: bytes, signatures: dict[str, str]) -> list[Any]:
+    """The named kernels of a module, prepared with their `struct` argument formats."""
+    module = pycuda.module_from_buffer(cubin)
+    return [module.get_function(name).prepare(signature) for name, signature in signatures.items()]

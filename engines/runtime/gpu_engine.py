@@ -1,0 +1,124 @@
+"""Runs batches through the GPU: decode, letterbox, then one CUDA graph of the engine and NMS."""
+
+import ctypes
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from queue import LifoQueue
+from typing import Any
+
+from detection.errors import TrtserveError
+from detection.letterbox import place
+from detection.pictures import Picture
+from detection.results import Detections, Options
+from detection.spec import ModelSpec
+from engines.runtime import device
+from engines.runtime.gpu_letterbox import GpuLetterbox
+from engines.runtime.gpu_nms import GpuNms
+from engines.runtime.protocol import BatchResult, StageSeconds
+from engines.runtime.tensorrt_context import TensorRtContext
+
+_SLEEP_FROM_BATCH = 4
+"""Waking a thread costs tens of microseconds, so a small batch spins instead; a large one leaves the core to others."""
+
+
+class Lane:
+    """What one batch in flight needs, whichever engine it is for."""
+
+    def __init__(self, resources: ExitStack, index: int, architecture: int, nvjpeg: ctypes.c_void_p | None) -> None:
+        self.index = index
+        self.stream = device.new_stream()
+        self.letterbox = GpuLetterbox(resources, architecture, self.stream, nvjpeg)
+        self.prepared = device.Event(resources)
+        self.finished = device.Event(resources)
+        self.finished_asleep = device.Event(resources, sleeps=True)
+
+
+class _Replica:
+    """One engine's share of one lane."""
+
+    def __init__(self, resources: ExitStack, architecture: int, plan: bytes, spec: ModelSpec, stream: Any) -> None:
+        self.context = TensorRtContext(resources, plan, stream)
+        self.nms = GpuNms(resources, architecture, spec.head, self.context.outputs, self.context.max_batch, stream)
+        self.inferred = device.Event(resources)
+        self._sizes = batch_ladder(self.context.max_batch)
+        self._graphs = []
+        for size in self._sizes:
+            # TensorRT does set-up work on the first run at a new size, which must not be captured.
+            self.context.set_batch(size)
+            self.context.enqueue(stream)
+            stream.synchronize()
+            graph = device.Graph(resources, stream.handle, partial(self._enqueue, size, stream))
+            graph.launch(stream.handle)
+            stream.synchronize()
+            self._graphs.append(graph)
+
+    def graph_for(self, count: int) -> device.Graph:
+        return self._graphs[bisect_left(self._sizes, count)]
+
+    def _enqueue(self, size: int, stream: Any) -> None:
+        self.context.enqueue(stream)
+        self.inferred.record_in_graph(stream.handle)
+        self.nms.enqueue(size, stream)
+
+
+class GpuEngine:
+    """All its memory is allocated here, once."""
+
+    def __init__(self, gpu: device.Device, lanes: LifoQueue[Lane], plan: bytes, spec: ModelSpec) -> None:
+        self._gpu, self._lanes, self._spec = gpu, lanes, spec
+        with gpu.current(), ExitStack() as resources:
+            self._stream = device.new_stream()
+            self._replicas = [
+                _Replica(resources, gpu.architecture, plan, spec, self._stream) for _ in range(lanes.maxsize)
+            ]
+            self._resources = resources.pop_all()
+        self.max_batch: int = self._replicas[0].context.max_batch
+
+    def detect(self, pictures: Sequence[Picture], options: Sequence[Options]) -> BatchResult:
+        if not 1 <= len(pictures) <= self.max_batch:
+            raise ValueError(f"A batch holds 1 to {self.max_batch} pictures, not {len(pictures)}.")
+        lane = self._lanes.get()
+        try:
+            with self._gpu.current():
+                return self._detect(lane, self._replicas[lane.index], pictures, options)
+        finally:
+            self._lanes.put(lane)
+
+    def close(self) -> None:
+        with self._gpu.current():
+            self._resources.close()
+            self._replicas, self._stream = [], None
+
+    def _detect(
+        self, lane: Lane, replica: _Replica, pictures: Sequence[Picture], options: Sequence[Options]
+    ) -> BatchResult:
+        count, stream = len(pictures), lane.stream.handle
+        placements = [place(picture.width, picture.height, self._spec) for picture in pictures]
+        replica.nms.ask(options, placements)
+        mishaps = lane.letterbox.enqueue(pictures, placements, self._spec, replica.context.input)
+        lane.prepared.record(stream)
+        replica.graph_for(count).launch(stream)
+        finished = lane.finished_asleep if count >= _SLEEP_FROM_BATCH else lane.finished
+        finished.record(stream)
+        finished.wait()
+
+        results: list[Detections | TrtserveError] = [*replica.nms.answers(count)]
+        for index, error in mishaps.errors.items():
+            results[index] = error
+        seconds = StageSeconds(
+            decode=lane.letterbox.decoded.seconds_since(lane.letterbox.started),
+            preprocess=lane.prepared.seconds_since(lane.letterbox.decoded),
+            inference=replica.inferred.seconds_since(lane.prepared),
+            nms=finished.seconds_since(replica.inferred),
+        )
+        return BatchResult(results, seconds, mishaps.cpu_decoded)
+
+
+def batch_ladder(max_batch: int) -> list[int]:
+    """The batch sizes that get a graph. A batch runs at the next one up, which wastes at most about an eighth."""
+    sizes = [1]
+    while sizes[-1] < max_batch:
+        sizes.append(min(sizes[-1] + max(1, 1 << sizes[-1].bit_length() >> 4), max_batch))
+    return sizes

@@ -1,0 +1,25 @@
+"""Graphs as a back end receives them, made without the whole build pipeline."""
+
+import onnx
+
+from calibration.photos import scan_photos
+from calibration.quantize import quantize
+from calibration.report import Settings
+from engines.graph.inspection import inspect_model
+from engines.graph.rewrite import rewrite
+from service.demo import DETECTOR
+from service.demo.scenes import write_scenes
+from tests.graphs import SERVABLE
+
+MODELS = {"demo": lambda: onnx.load(DETECTOR), **SERVABLE}
+
+
+def compilable(name, precision, folder):
+    """The rewritten graph and its spec. For int8 it is calibrated on a few scenes, which are kept in `folder`."""
+    rewritten = rewrite(inspect_model(MODELS[name]()))
+    if precision != "int8":
+        return rewritten.graph, rewritten.spec
+    write_scenes(folder, 12)
+    photos = scan_photos(folder, minimum=1)
+    quantized = quantize(rewritten.graph, rewritten.spec, photos, Settings(search=False), folder / "ranges")
+    return quantized.graph, rewritten.spec

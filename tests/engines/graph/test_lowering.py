@@ -1,0 +1,78 @@
+import numpy as np
+import onnx
+import pytest
+
+from calibration.sessions import Session
+from detection.letterbox import letterbox
+from engines.graph.half import to_half
+from engines.graph.lowering import Boundary, lower
+from engines.graph.stem import tile_stem, tiles_from
+from service.demo.scenes import draw_scene
+from tests.compilable import compilable
+
+
+def scenes_for(spec):
+    return np.stack([letterbox(draw_scene(seed).pixels, spec) for seed in (100, 101)])
+
+
+def relative_error(found, expected):
+    found, expected = (np.concatenate([v.ravel() for v in outputs.values()]) for outputs in (found, expected))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected - expected.mean())
+
+
+def test_a_tiled_stem_computes_the_same(tmp_path):
+    graph, spec = compilable("demo", "fp32", tmp_path)
+    images = scenes_for(spec)
+    tiled = tile_stem(graph, spec, int8=False)
+    onnx.checker.check_model(tiled, full_check=True)
+    assert relative_error(Session(tiled).run(tiles_from(images)), Session(graph).run(images)) < 1e-5
+
+
+def test_a_tiled_stem_of_six_by_six_computes_the_same(tmp_path):
+    graph, spec = compilable("demo", "fp32", tmp_path)
+    first = graph.graph.node[0]
+    weights = next(tensor for tensor in graph.graph.initializer if tensor.name == first.input[1])
+    wider = np.random.default_rng(0).normal(0, 0.3, (weights.dims[0], 3, 6, 6)).astype(np.float32)
+    weights.CopyFrom(onnx.numpy_helper.from_array(wider, weights.name))
+    for item in first.attribute:
+        item.ints[:] = {"kernel_shape": [6, 6], "pads": [2] * 4}.get(item.name, list(item.ints))
+    images = scenes_for(spec)
+    found = Session(tile_stem(graph, spec, int8=False)).run(tiles_from(images))
+    assert relative_error(found, Session(graph).run(images)) < 1e-5
+
+
+def test_an_int8_stem_adds_next_to_nothing_to_the_error_of_the_int8_graph(tmp_path):
+    exact, spec = compilable("demo", "fp32", tmp_path)
+    graph, _ = compilable("demo", "int8", tmp_path)
+    images = scenes_for(spec)
+    tiled = tile_stem(graph, spec, int8=True)
+    assert tiled.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.INT8
+    expected = Session(exact).run(images)
+    found = Session(tiled).run(tiles_from(np.rint(images * 255)) - 128)
+    assert relative_error(found, expected) < 1.1 * relative_error(Session(graph).run(images), expected)
+
+
+def test_another_stem_keeps_its_plain_input(tmp_path):
+    graph, spec = compilable("demo", "fp16", tmp_path)
+    next(item for item in graph.graph.node[0].attribute if item.name == "pads").ints[:] = [0, 0, 1, 1]
+    lowered, boundaries = lower(graph, spec, "fp16", typed=False)
+    assert lowered == graph
+    assert boundaries[graph.graph.input[0].name] == Boundary("HALF", "LINEAR")
+
+
+@pytest.mark.parametrize("name", ["demo", "head_kept"])
+def test_a_half_graph_computes_nearly_the_same(name, tmp_path):
+    graph, spec = compilable(name, "fp16", tmp_path)
+    half = to_half(graph)
+    onnx.checker.check_model(half, full_check=True)
+    images = scenes_for(spec)
+    found = Session(half).run(images)
+    assert {value.dtype.name for value in found.values()} == {"float16" if name == "demo" else "float32"}
+    assert relative_error(found, Session(graph).run(images)) < 0.01
+
+
+def test_a_half_int8_graph_is_valid_onnx(tmp_path):
+    graph, spec = compilable("demo", "int8", tmp_path)
+    lowered, _ = lower(graph, spec, "int8", typed=True)
+    onnx.checker.check_model(lowered, full_check=True)
+    assert {output.type.tensor_type.elem_type for output in lowered.graph.output} == {onnx.TensorProto.FLOAT16}

@@ -1,0 +1,24 @@
+"""NVRTC needs no GPU. What the kernels compute is tested in tests/gpu."""
+
+import pytest
+
+from detection.spec import Channels, Head, Level
+
+pytest.importorskip("cuda.bindings", reason="needs the toolchain extra")
+
+from engines.runtime.nvrtc import letterbox_cubin, nms_cubin
+
+ARCHITECTURES = (75, 80, 86, 87, 89, 90, 100, 120)
+LEVEL = Level(box=Channels(output="box"), scores=Channels(output="scores"), rows=80, columns=80)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_kernels_compile_for_every_supported_card(architecture):
+    head = Head(coding="distance", classes=80, levels=(LEVEL,) * 3, bins=16, logits=True)
+    assert b"tiled_int8" in letterbox_cubin(architecture)
+    assert b"suppress" in nms_cubin(architecture, head, half=True)
+
+
+@pytest.mark.parametrize(("coding", "classes"), [("xywh", 1), ("grid", 80), ("anchor", 1203), ("rows", 3)])
+def test_the_nms_kernels_compile_for_every_box_coding(coding, classes):
+    assert b"suppress" in nms_cubin(90, Head(coding=coding, classes=classes, levels=(LEVEL,)), half=False)

@@ -1,0 +1,133 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from calibration.sessions import Session
+from detection.errors import TrtserveError
+from detection.letterbox import letterbox
+from detection.pictures import picture_from_file, picture_from_pixels
+from detection.results import Options
+from detection.scoring import Truth, score
+from engines.runtime.cpu import CpuBackend
+from engines.runtime.protocol import PlanOptions
+from service.demo.scenes import draw_scene
+from tests.compilable import compilable
+from tests.image_forms import encode
+
+pytestmark = pytest.mark.gpu
+
+MAX_BATCH = 20
+OPTIONS = [Options(), Options(conf=0.001, multi_label=True), Options(iou=0.1, agnostic=True), Options(max_det=2)]
+
+
+@pytest.fixture(scope="module")
+def built(backend, tmp_path_factory):
+    """Builds each model and precision once."""
+
+    @cache
+    def build(name, precision):
+        graph, spec = compilable(name, precision, tmp_path_factory.mktemp("photos"))
+        fractions = []
+        options = PlanOptions(precision, MAX_BATCH, 0, tmp_path_factory.getbasetemp() / "timings")
+        return graph, spec, backend.compile(graph, spec, options, fractions.append), fractions
+
+    return build
+
+
+@pytest.fixture
+def load(backend):
+    engines = []
+    yield lambda plan, spec: engines.append(backend.load(plan.data, spec)) or engines[-1]
+    for engine in engines:
+        engine.close()
+
+
+def mixed_pictures(spec, count):
+    """JPEGs of several samplings, which hardware decodes, among PNGs, which it does not."""
+    forms = [("JPEG", {"subsampling": 0}), ("PNG", {}), ("JPEG", {"subsampling": 2})]
+    files = [encode(Image.fromarray(draw_scene(n).pixels), forms[n % 3][0], **forms[n % 3][1]) for n in range(count)]
+    return [picture_from_file(data, spec, keep_jpeg=True) for data in files]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_the_demo_engine_finds_what_the_cpu_finds(built, load, precision):
+    graph, spec, plan, _ = built("demo", precision)
+    pictures = mixed_pictures(spec, MAX_BATCH)
+    found = load(plan, spec).detect(pictures, [Options(conf=0.1)] * MAX_BATCH)
+    expected = CpuBackend().load(graph.SerializeToString(), spec).detect(pictures, [Options(conf=0.5)] * MAX_BATCH)
+    accuracy = score(found.results, [Truth(each.boxes, each.class_ids) for each in expected.results])
+    assert accuracy.map50 > 0.97
+    assert accuracy.map50_95 > (0.9 if precision == "int8" else 0.95)
+    assert min(found.seconds.decode, found.seconds.preprocess, found.seconds.inference, found.seconds.nms) > 0
+
+
+@pytest.mark.parametrize("name", ["yolov5", "yolox", "end2end", "head_kept"])
+def test_each_layout_gives_the_cpus_best_box(built, load, name):
+    graph, spec, plan, _ = built(name, "fp16")
+    pictures = [picture_from_pixels(draw_scene(seed).pixels, spec) for seed in range(3)]
+    options = [Options(conf=0.001, iou=1, max_det=1000)] * 3
+    found = load(plan, spec).detect(pictures, options).results
+    expected = CpuBackend().load(graph.SerializeToString(), spec).detect(pictures, options).results
+    for ours, theirs in zip(found, expected, strict=True):
+        # A pixel of the model's input is several of the photo's.
+        close = np.abs(ours.rows - theirs.rows[0]) <= [4, 4, 4, 4, 0.02, 0]
+        assert close.all(axis=1).any()
+
+
+def test_an_images_answer_in_a_mixed_batch_is_its_answer_alone(built, load):
+    _, spec, plan, _ = built("demo", "int8")
+    engine, pictures = load(plan, spec), mixed_pictures(spec, MAX_BATCH)
+    options = [OPTIONS[index % len(OPTIONS)] for index in range(MAX_BATCH)]
+    alone = [engine.detect([picture], [wanted]).results[0] for picture, wanted in zip(pictures, options, strict=True)]
+    assert all(len(each.rows) for each in alone)
+
+    def check(seed):
+        chosen = np.random.default_rng(seed).permutation(MAX_BATCH)[: 1 + seed % MAX_BATCH]
+        found = engine.detect([pictures[i] for i in chosen], [options[i] for i in chosen]).results
+        for index, each in zip(chosen, found, strict=True):
+            np.testing.assert_array_equal(each.rows, alone[index].rows)
+
+    with ThreadPoolExecutor(4) as pool:
+        batches = pool.map(check, range(20 * MAX_BATCH))
+        # Loading captures graphs, which must not disturb the batches in flight.
+        load(plan, spec)
+        list(batches)
+
+
+def test_the_report_shows_fusion_and_the_build_shows_progress(built):
+    graph, _, plan, fractions = built("demo", "int8")
+    layers = plan.fusion.layers
+    convolutions = {node.name for node in graph.graph.node if node.op_type == "Conv"}
+    assert convolutions <= {node for layer in layers for node in layer.nodes}
+    in_int8 = {node for layer in layers if layer.precision == "int8" for node in layer.nodes}
+    assert len(convolutions & in_int8) > 0.8 * len(convolutions)
+    assert len(layers) < plan.fusion.onnx_nodes / 2
+    assert fractions == sorted(fractions)
+    assert len(set(fractions)) > 5
+
+
+def test_tracing_gives_the_tensors_inside_an_engine(backend, tmp_path):
+    graph, spec = compilable("yolov8", "int8", tmp_path)
+    inner = next(node.output[0] for node in graph.graph.node if node.op_type == "Mul")
+    graph.graph.output.append(onnx.helper.make_tensor_value_info(inner, onnx.TensorProto.FLOAT, None))
+    image = letterbox(draw_scene(0).pixels, spec)[None]
+    (found,) = backend.trace(graph, "int8", [image])
+    np.testing.assert_allclose(found[inner], Session(graph).run(image)[inner], atol=0.02, rtol=0.02)
+
+
+def test_a_damaged_plan_is_an_error(backend, built):
+    _, spec, plan, _ = built("demo", "int8")
+    with pytest.raises(TrtserveError, match="could not load the plan"):
+        backend.load(plan.data[: len(plan.data) // 2], spec)
+
+
+def test_a_damaged_timing_cache_is_replaced_and_never_fails_a_build(backend, tmp_path):
+    graph, spec = compilable("yolov8", "fp32", tmp_path)
+    cache = tmp_path / "timings"
+    cache.write_bytes(b"not a timing cache" * 100)
+    assert backend.compile(graph, spec, PlanOptions("fp32", 1, 0, cache), lambda _: None).fusion.layers
+    assert not cache.read_bytes().startswith(b"not a timing cache")
