@@ -109,7 +109,7 @@ def scan_photos(
     """Chooses up to 500 photos to calibrate on, and up to 300 others to check with. Refuses fewer than `minimum`."""
     if not folder.is_dir():
         raise InvalidError(f"{folder} is not a folder. Give a folder of photos.")
-    paths = sorted(_image_files(folder))
+    paths = sorted(image_files(folder))
     glances, duplicates, unreadable = _examine(paths, seed, progress)
     if len(glances) < max(minimum, 1):
         needed = max(minimum, 1)
@@ -146,7 +146,8 @@ def scan_photos(
     return PhotoSet(calibration, check, report)
 
 
-def _image_files(folder: Path) -> Iterator[Path]:
+def image_files(folder: Path) -> Iterator[Path]:
+    """The image files in and under a folder, by their suffix, without hidden files and operating systems' litter."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name not in _LITTER and not name.startswith(".")]
         for name in names:
