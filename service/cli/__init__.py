@@ -10,6 +10,7 @@ from service.cli.build import build, inspect
 from service.cli.compare import compare
 from service.cli.detect import detect, evaluate
 from service.cli.doctor import doctor
+from service.cli.serve import demo, serve
 from service.cli.terminal import say
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (build, inspect, detect, evaluate, compare, doctor):
+for _command in (demo, serve, build, inspect, detect, evaluate, compare, doctor):
     app.command()(_command)
 app.add_typer(engines.app, name="engines")
 

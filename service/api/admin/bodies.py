@@ -1,0 +1,65 @@
+"""Takes in the bodies of admin requests, within limits and without holding up the event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from starlette.types import Message
+
+from detection.errors import InvalidError, TooLargeError
+from engines.store import Store
+from service.worker.uploads import declared_length
+
+_JSON_BYTES = 1 << 16
+_Body = TypeVar("_Body", bound=BaseModel)
+
+
+def limited(request: Request, limit: int, message: str) -> Request:
+    """The same request, whose body raises `TooLargeError` as soon as it is known to be past `limit`."""
+    if declared_length(request.scope) > limit:
+        raise TooLargeError(message)
+    size = 0
+
+    async def receive() -> Message:
+        nonlocal size
+        received = await request.receive()
+        size += len(received.get("body", b""))
+        if size > limit:
+            raise TooLargeError(message)
+        return received
+
+    return Request(request.scope, receive)
+
+
+async def json_body(request: Request, kind: type[_Body]) -> _Body:
+    """A small JSON body, whatever its Content-Type: `curl -d` calls it a form."""
+    body = await limited(request, _JSON_BYTES, f"The body is past the limit of {_JSON_BYTES} bytes.").body()
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        problems = (
+            f"{problem['loc'][0] if problem['loc'] else 'body'}: {problem['msg']}." for problem in error.errors()
+        )
+        raise InvalidError(" ".join(problems)) from None
+
+
+def takes_json(kind: type[BaseModel]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that calls `json_body`."""
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": kind.model_json_schema()}}}}
+
+
+@asynccontextmanager
+async def scratch(store: Store) -> AsyncIterator[Path]:
+    """`Store.scratch`, entered and left in a thread: it may wait for a lock, or have gigabytes to delete."""
+    manager = store.scratch()
+    folder = await asyncio.to_thread(manager.__enter__)
+    try:
+        yield folder
+    except BaseException as error:
+        await asyncio.to_thread(manager.__exit__, type(error), error, error.__traceback__)
+        raise
+    await asyncio.to_thread(manager.__exit__, None, None, None)

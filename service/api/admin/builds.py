@@ -1,0 +1,127 @@
+"""Build jobs. Only an ONNX file is taken: a TensorRT plan is code, and is never accepted by upload."""
+
+import asyncio
+import shutil
+from pathlib import PureWindowsPath
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel
+from starlette.datastructures import FormData, UploadFile
+
+from detection.errors import InvalidError, TooLargeError
+from detection.labels import read_labels
+from engines.names import name_from_stem
+from engines.options import BuildOptions
+from engines.store import Store
+from engines.store.durable import explained
+from service.api.admin.bodies import limited
+from service.api.admin.datasets import require_dataset
+from service.api.context import service_of
+from service.api.schemas import FILE, problems
+from service.jobs.ledger import ANNOTATIONS, MODEL, Job, Ledger
+from service.settings import past_limit
+
+router = APIRouter(tags=["builds"], responses=problems(401))
+
+_FILES = {"onnx": MODEL, "annotations": ANNOTATIONS}
+_LABEL_BYTES = _LOG_BYTES = 1 << 20
+_FIELDS = BuildOptions.model_json_schema()["properties"] | {
+    "onnx": FILE,
+    "dataset": {"type": "string", "description": "The photos to calibrate and check on."},
+    "annotations": FILE | {"description": "COCO JSON for those photos, to check by true mAP."},
+    "labels": FILE | {"description": "Class names, one a line, as a file or as text."},
+    "size": {"type": "string", "description": "HEIGHTxWIDTH, for a model with a dynamic input."},
+}
+_FORM = {"type": "object", "required": ["onnx"], "properties": _FIELDS}
+_OPERATION = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
+
+
+class JobList(BaseModel):
+    builds: list[Job]
+
+
+@router.post("/admin/builds", status_code=202, responses=problems(400, 404, 413, 422, 507), openapi_extra=_OPERATION)
+async def post_build(request: Request, response: Response) -> Job:
+    """Queues a build. An engine that passes its check is activated, unless `activate` is false."""
+    store, limit = service_of(request).store, service_of(request).settings.max_onnx_bytes
+    body = limited(request, limit, past_limit("The ONNX file", limit, "max_onnx_bytes"))
+    with explained(store.root):
+        async with body.form(max_files=len(_FILES) + 1) as form:
+            job = await asyncio.to_thread(_queue, store, form)
+    response.headers["location"] = f"/admin/builds/{job.id}"
+    return job
+
+
+@router.get("/admin/builds")
+def list_builds(request: Request) -> JobList:
+    """The unfinished builds and the last 200 finished ones, oldest first."""
+    return JobList(builds=_ledger(request).all())
+
+
+@router.get("/admin/builds/{id}", responses=problems(404, 422))
+def get_build(id: str, request: Request) -> Job:
+    """A build's state, stage and progress."""
+    return _ledger(request).get(id)
+
+
+@router.get("/admin/builds/{id}/log", response_class=PlainTextResponse, responses=problems(404, 422))
+def get_log(id: str, request: Request) -> str:
+    """The last megabyte of what the build has printed."""
+    ledger = _ledger(request)
+    path = ledger.log(ledger.get(id).id)
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _LOG_BYTES))
+        return file.read().decode(errors="replace")
+
+
+@router.delete("/admin/builds/{id}", responses=problems(404, 409, 422))
+def cancel_build(id: str, request: Request) -> Job:
+    """Cancels a build that is queued or running."""
+    return _ledger(request).cancel(id)
+
+
+def _ledger(request: Request) -> Ledger:
+    return Ledger(service_of(request).store)
+
+
+def _queue(store: Store, form: FormData) -> Job:
+    # A browser sends the fields of a form that were left empty, too.
+    given = [(key, value) for key, value in form.multi_items() if (value if isinstance(value, str) else value.size)]
+    files = {key: value for key, value in given if isinstance(value, UploadFile) and key in _FILES}
+    if "onnx" not in files:
+        raise InvalidError("Send the model as a file in the multipart field `onnx`: curl -F onnx=@model.onnx ...")
+    values = _values([(key, value) for key, value in given if key not in files])
+    dataset = values.pop("dataset", None)
+    options = BuildOptions.parse(**values)
+    filename = PureWindowsPath(files["onnx"].filename or "")
+    if filename.suffix.lower() in (".plan", ".engine", ".trt"):
+        raise InvalidError("A TensorRT plan cannot be uploaded. Send the ONNX file that it was built from.")
+    name = options.name or name_from_stem(filename.stem)
+    with store.scratch() as folder:
+        (folder / "job" / "input").mkdir(parents=True)
+        for key, upload in files.items():
+            with (folder / "job" / "input" / _FILES[key]).open("wb") as target:
+                shutil.copyfileobj(upload.file, target)
+        with store.lock("datasets"):
+            if dataset is not None:
+                require_dataset(store, dataset)
+            return Ledger(store).add(folder / "job", name, options, dataset)
+
+
+def _values(fields: list[tuple[str, str | UploadFile]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in fields:
+        if key not in _FIELDS:
+            raise InvalidError(f"A build has no field {key[:40]!r}. Its fields are {', '.join(_FIELDS)}.")
+        if key == "labels":
+            data = value.encode() if isinstance(value, str) else value.file.read(_LABEL_BYTES + 1)
+            if len(data) > _LABEL_BYTES:
+                raise TooLargeError(f"The labels are past the limit of {_LABEL_BYTES} bytes.")
+            values[key] = read_labels(data)
+        elif not isinstance(value, str) or key in _FILES:
+            raise InvalidError(f"The field {key} must be {'a file' if key in _FILES else 'text'}.")
+        else:
+            values[key] = (*values.get(key, ()), value) if key == "keep_float" else value
+    return values

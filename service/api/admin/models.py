@@ -1,0 +1,120 @@
+"""Engines, and which of them each model serves."""
+
+import asyncio
+from datetime import datetime
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel, ConfigDict
+
+from engines.manifest import Model, Thresholds, Verdict
+from engines.runtime.protocol import BackendName, Precision
+from engines.store import REPORT, REPORT_PAGE
+from service.api.admin.bodies import json_body, takes_json
+from service.api.context import service_of
+from service.api.schemas import problems
+from service.worker.switching import follow, switch
+
+router = APIRouter(tags=["engines"], responses=problems(401))
+_PAGE_POLICY = {"content-security-policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
+
+
+class EngineSummary(BaseModel):
+    id: str
+    name: str
+    created: datetime
+    precision: Precision
+    backend: BackendName
+    max_batch: int
+    optimization_level: int
+    verdict: Verdict
+    active_for: list[str]
+
+
+class EngineList(BaseModel):
+    engines: list[EngineSummary]
+
+
+class StoredModels(BaseModel):
+    models: list[Model]
+
+
+class Activation(BaseModel):
+    engine: str
+
+
+class Defaults(Thresholds):
+    """A value that is left out goes back to trtserve's own default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+@router.get("/admin/engines")
+def list_engines(request: Request) -> EngineList:
+    """Every engine in the store, oldest first."""
+    store = service_of(request).store
+    models = store.models().values()
+    return EngineList(
+        engines=[
+            EngineSummary(**dict(manifest), active_for=[model.name for model in models if model.engine == manifest.id])
+            for manifest in store.engines()
+        ]
+    )
+
+
+@router.get("/admin/engines/{id}/report", responses=problems(404, 422))
+def get_report(id: str, request: Request) -> Response:
+    """The report of the engine's build, as JSON."""
+    return Response(service_of(request).store.read(id, REPORT), media_type="application/json")
+
+
+@router.get("/admin/engines/{id}/report.html", response_class=HTMLResponse, responses=problems(404, 422))
+def get_report_page(id: str, request: Request) -> Response:
+    """The same report as a page that needs no other file."""
+    return HTMLResponse(service_of(request).store.read(id, REPORT_PAGE), headers=_PAGE_POLICY)
+
+
+@router.delete("/admin/engines/{id}", status_code=204, responses=problems(404, 409, 422))
+def delete_engine(id: str, request: Request) -> None:
+    """Removes an engine that is not active."""
+    service_of(request).store.remove_engine(id)
+
+
+@router.get("/admin/models")
+def list_stored_models(request: Request) -> StoredModels:
+    """Every model in the store, with its active engine and those before it."""
+    return StoredModels(models=[model for _, model in sorted(service_of(request).store.models().items())])
+
+
+@router.post(
+    "/admin/models/{name}/activate", responses=problems(404, 409, 413, 422, 503), openapi_extra=takes_json(Activation)
+)
+async def activate(name: str, request: Request) -> Model:
+    """Loads and warms the engine, then switches to it. No request is lost. The model is made if it is new."""
+    service, engine = service_of(request), (await json_body(request, Activation)).engine
+    return await switch(service.store, service.runners, name, partial(service.store.activate, name, engine))
+
+
+@router.post("/admin/models/{name}/rollback", responses=problems(404, 409, 422, 503))
+async def rollback(name: str, request: Request) -> Model:
+    """Switches to the engine that was active before. Doing so again goes further back."""
+    service = service_of(request)
+    return await switch(service.store, service.runners, name, partial(service.store.rollback, name))
+
+
+@router.put("/admin/models/{name}/defaults", responses=problems(404, 413, 422), openapi_extra=takes_json(Defaults))
+async def put_defaults(name: str, request: Request) -> Model:
+    """Sets the thresholds that apply where a request gives none. They outlast changes of engine."""
+    service, defaults = service_of(request), Thresholds(**dict(await json_body(request, Defaults)))
+    model = await asyncio.to_thread(service.store.set_defaults, name, defaults)
+    await follow(service.runners, name, model)
+    return model
+
+
+@router.delete("/admin/models/{name}", status_code=204, responses=problems(404, 422))
+async def delete_model(name: str, request: Request) -> None:
+    """Stops serving a name. Its engines stay in the store."""
+    service = service_of(request)
+    await asyncio.to_thread(service.store.remove_model, name)
+    await follow(service.runners, name, None)

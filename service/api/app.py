@@ -1,0 +1,58 @@
+"""Puts the routes together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.requests import ClientDisconnect
+
+from detection.errors import InvalidError, TrtserveError
+from engines.store import Store
+from service.api import admin, detect, extensions, status
+from service.api.context import open_service
+from service.api.front import error_response
+from service.instance import Instance
+
+_DESCRIPTION = "Send an image and get boxes. The admin routes build, activate and remove engines."
+
+
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """`Front` checks credentials, so no route declares them."""
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
+        for path, operations in schema["paths"].items():
+            for operation in operations.values():
+                if path.startswith("/admin"):
+                    operation["security"] = [{"bearer": []}]
+                elif path.startswith(("/v1", "/v2")):
+                    operation["security"] = [{}, {"bearer": []}]
+        return schema
+
+
+def create_app(instance: Instance, role: str) -> FastAPI:
+    """The app of one worker. It is served behind `Front`."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        store = Store(instance.settings.store)
+        async with open_service(
+            instance, role, store, extensions.observers(store, instance.folder)
+        ) as app.state.service:
+            yield
+
+    app = _Api(title="trtserve", version="1", description=_DESCRIPTION, lifespan=lifespan, redoc_url=None)
+    for kind in (TrtserveError, RequestValidationError, ClientDisconnect):
+        app.add_exception_handler(kind, _explain)
+    for router in (detect.router, status.router, *admin.ROUTERS, *extensions.ROUTERS):
+        app.include_router(router)
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}." for problem in error.errors())
+        error = InvalidError(" ".join(problems))
+    return error_response(request.scope, error)

@@ -1,0 +1,104 @@
+"""The detect route. `Front` calls `respond` directly, since FastAPI's routing alone costs more than all of it."""
+
+from typing import Any
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope
+
+from detection.errors import InvalidError, TrtserveError
+from detection.results import MAX_DETECTIONS
+from service.api import extensions
+from service.api.context import Service, service_of
+from service.api.multipart import Part, parts_of
+from service.api.schemas import FILE, DetectReply, problems
+from service.records import result_record
+from service.worker.answers import Answer, Found
+from service.worker.wanted import wanted_from_query
+
+PATH = "/v1/models/{name}/detect"
+Reply = tuple[int, list[tuple[bytes, bytes]], bytes]
+"""Status, headers and body."""
+
+_QUERY: dict[str, tuple[dict[str, Any], str]] = {
+    "conf": ({"type": "number", "minimum": 0, "maximum": 1}, "Keep scores above this. Unless the model says: 0.25."),
+    "iou": ({"type": "number", "minimum": 0, "maximum": 1}, "Suppress overlaps above this. Unless it says: 0.7."),
+    "max_det": ({"type": "integer", "minimum": 1, "maximum": MAX_DETECTIONS}, "Most boxes. Unless it says: 300."),
+    "classes": ({"type": "string"}, "Keep only these class names or ids, separated by commas."),
+    "agnostic": ({"type": "boolean"}, "Let boxes of different classes suppress each other."),
+    "multi_label": ({"type": "boolean"}, "Let one box have several classes."),
+    "format": ({"enum": ["json", "roboflow", "jpeg"]}, "roboflow is what supervision reads. jpeg draws the boxes."),
+}
+_FORM = {"type": "object", "required": ["image"], "properties": {"image": {"type": "array", "items": FILE}}}
+_OPERATION = {
+    "parameters": [
+        {"name": name, "in": "query", "schema": schema, "description": text} for name, (schema, text) in _QUERY.items()
+    ],
+    "requestBody": {
+        "required": True,
+        "content": {"application/octet-stream": {"schema": FILE}, "multipart/form-data": {"schema": _FORM}},
+    },
+}
+
+router = APIRouter(tags=["detection"])
+
+
+@router.post(
+    PATH,
+    response_model=DetectReply,
+    responses=problems(400, 401, 404, 408, 413, 415, 422, 503),
+    openapi_extra=_OPERATION,
+)
+async def detect(name: str, request: Request) -> Response:
+    """Finds objects. The body is an image, whatever its Content-Type, or multipart with one or more `image` parts."""
+    status, headers, body = await respond(service_of(request), name, request.scope, request.receive)
+    response = Response(body, status)
+    response.raw_headers = headers
+    return response
+
+
+async def respond(service: Service, name: str, scope: Scope, receive: Receive) -> Reply:
+    """Raises `TrtserveError`. An unknown model or a bad query is refused before the body is read."""
+    query, headers = scope["query_string"], dict(scope["headers"])
+    wanted = wanted_from_query(query)
+    service.detector.model(name)
+    content_type = headers.get(b"content-type", b"")
+    body = await service.uploads.read(scope, receive, one_image=content_type[:10].lower() != b"multipart/")
+    parts = parts_of(content_type, body)
+    if parts is None:
+        images = [body]
+    else:
+        parts = _image_parts(parts)
+        images = [part.data for part in parts]
+    del body
+    answer = await service.detector.detect(name, images, wanted, receive)
+
+    timing = (b"server-timing", answer.server_timing)
+    if b"format=" in query or headers.get(b"accept", b"").startswith(b"image/"):
+        other = await extensions.other_format(Request(scope, receive), answer, images)
+        if other is not None:
+            return other.status_code, [*other.raw_headers, timing], bytes(other.body)
+    reply = _as_json(answer, parts)
+    return 200, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply)), timing], reply
+
+
+def _image_parts(parts: list[Part]) -> list[Part]:
+    images = [part for part in parts if part.name == "image"]
+    if not images:
+        found = ", ".join(repr(part.name[:40]) for part in parts[:5]) or "none"
+        raise InvalidError(f"The multipart body has no part named 'image'. Its parts are: {found}.")
+    return images
+
+
+def _as_json(answer: Answer, parts: list[Part] | None) -> bytes:
+    model = answer.model
+    results = [_result(result, model.spec.labels) for result in answer.results]
+    for result, part in zip(results, parts or (), strict=False):
+        result["filename"] = part.filename
+    return orjson.dumps({"model": model.name, "engine": model.engine, "results": results})
+
+
+def _result(found: Found | TrtserveError, labels: tuple[str, ...]) -> dict[str, Any]:
+    if isinstance(found, TrtserveError):
+        return {"error": str(found)}
+    return result_record(found.detections, found.width, found.height, labels)

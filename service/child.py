@@ -1,0 +1,15 @@
+"""`python -m service.child MODULE`: how the supervisor's children start. The module's `main` gets the orders."""
+
+import importlib
+import os
+import sys
+
+from service.instance import receive_orders
+
+if __name__ == "__main__":
+    orders = receive_orders()
+    status = importlib.import_module(sys.argv[1]).main(orders)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Threads may still be inside a decoder or a CUDA call, and the interpreter's shutdown would wait or crash.
+    os._exit(status or 0)

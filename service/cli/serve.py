@@ -1,0 +1,115 @@
+"""`trtserve serve` and `trtserve demo`."""
+
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from detection.errors import InvalidError, TrtserveError
+from engines.options import BuildOptions
+from engines.store import Store
+from service.cli.options import BackendOption, BuildRequest, StoreOption, takes_build_options
+from service.cli.terminal import say
+
+if TYPE_CHECKING:
+    from service.instance import Orders
+
+_DEMO = "demo"
+_DEMO_SCENES = 600
+
+_Host = Annotated[
+    str | None,
+    typer.Option(envvar="TRTSERVE_HOST", help="0.0.0.0 lets other machines connect.", show_default="127.0.0.1"),
+]
+_Port = Annotated[int | None, typer.Option(envvar="TRTSERVE_PORT", help="0 picks a free one.", show_default="8000")]
+_Workers = Annotated[
+    int | None, typer.Option(envvar="TRTSERVE_WORKERS", help="HTTP processes.", show_default="from the cores")
+]
+_Model = Annotated[
+    str | None,
+    typer.Argument(envvar="TRTSERVE_MODEL", help="An .onnx file or hf://owner/repo/file.onnx to build first."),
+]
+
+
+@takes_build_options
+def serve(
+    model: _Model = None,
+    host: _Host = None,
+    port: _Port = None,
+    workers: _Workers = None,
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+    *,
+    request: BuildRequest,
+) -> None:
+    """Serve the store's active engines over HTTP. With MODEL, build and activate that first."""
+    from service.settings import Settings
+    from service.supervisor.server import Preparation, run_server
+
+    settings = Settings.read(host=host, port=port, workers=workers, store=store, backend=backend)
+    if model is None and request != BuildRequest(BuildOptions()):
+        raise InvalidError("Build options need a model: trtserve serve MODEL.onnx [options].")
+    arguments = {"model": model, "options": request.options, "photos": request.photos, "truth": request.annotations}
+    raise typer.Exit(run_server(settings, None if model is None else Preparation(__name__, arguments)))
+
+
+def demo(
+    host: _Host = None,
+    port: _Port = None,
+    workers: _Workers = None,
+    store: StoreOption = None,
+    backend: BackendOption = "auto",
+) -> None:
+    """Calibrate, build and serve a small bundled detector. Needs no files and no network."""
+    from service.demo import DETECTOR
+    from service.settings import Settings
+    from service.supervisor.server import Preparation, run_server
+
+    settings = Settings.read(host=host, port=port, workers=workers, store=store, backend=backend)
+    scenes = Store(settings.store).dataset_path(_DEMO)
+    # The demo's engine is tiny, and a longer search for kernels would only keep a newcomer waiting.
+    options = BuildOptions(name=_DEMO, precision="int8", optimization_level=0)
+    arguments = {"model": DETECTOR, "options": options, "photos": scenes, "truth": None, "draw": True}
+    invite = partial(_invite, scenes / "scene-0000.jpg", settings.api_key is not None)
+    raise typer.Exit(run_server(settings, Preparation(__name__, arguments), invite))
+
+
+def main(orders: "Orders") -> int:
+    """The build that comes before serving. It has a process of its own, so that /healthz answers meanwhile."""
+    from service.cli.build import run_build
+
+    arguments = orders.arguments
+    photos, annotations = (Path(path) if path else None for path in (arguments["photos"], arguments["truth"]))
+    try:
+        store = Store(orders.instance.settings.store)
+        if arguments.get("draw"):
+            _draw_scenes(store)
+        request = BuildRequest(BuildOptions(**arguments["options"]), photos, annotations)
+        run_build(store, orders.instance.backend, arguments["model"], request)
+    except (TrtserveError, OSError) as error:
+        say(f"Error: {error}", style="red")
+        return 1
+    return 0
+
+
+def _draw_scenes(store: Store) -> None:
+    from service.demo.scenes import write_scenes
+
+    with store.lock("datasets"):
+        if not store.dataset_path(_DEMO).exists():
+            say(f"Drawing {_DEMO_SCENES} street scenes to calibrate on.")
+            with store.scratch() as folder:
+                write_scenes(folder / _DEMO, _DEMO_SCENES)
+                store.publish(folder / _DEMO, store.dataset_path(_DEMO))
+
+
+def _invite(scene: Path, needs_key: bool, url: str) -> None:
+    key = ' -H "X-API-Key: $TRTSERVE_API_KEY"' * needs_key
+    typer.echo(
+        f"\nTry it from another terminal, or open {url} in a browser:\n\n"
+        f"  curl{key} --data-binary {shlex.quote(f'@{scene}')} {url}/v1/models/{_DEMO}/detect\n\n"
+        "This model knows only the demo's drawn scenes. To serve your own:\n\n"
+        "  trtserve serve model.onnx --calibration photos/\n"
+    )

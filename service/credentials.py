@@ -1,0 +1,70 @@
+"""The admin token and the API key."""
+
+import hmac
+import secrets
+
+from starlette.types import Scope
+
+from detection.errors import TrtserveError
+from engines.store import Store, StoreError
+
+TOKEN_FILE = "admin-token"
+
+
+class UnauthorizedError(TrtserveError):
+    """Credentials are missing or wrong."""
+
+    status = 401
+
+
+def stored_admin_token(store: Store) -> tuple[str, bool]:
+    """The token that all servers of this store share, and whether this call made it."""
+    path = store.root / TOKEN_FILE
+    with store.lock("token"):
+        try:
+            if path.exists() and (token := path.read_text().strip()):
+                return token, False
+        except PermissionError:
+            raise StoreError(f"{path} belongs to another user. Set TRTSERVE_ADMIN_TOKEN.") from None
+        token = secrets.token_urlsafe(32)
+        with store.scratch() as folder:
+            staged = folder / TOKEN_FILE
+            staged.touch(0o600)
+            staged.write_text(f"{token}\n")
+            store.publish(staged, path)
+        return token, True
+
+
+def require_admin(scope: Scope) -> None:
+    """Refuses a request without the admin token."""
+    if not _matches(_offered(scope), scope["app"].state.service.settings.admin_token):
+        raise UnauthorizedError(
+            "This route needs the admin token, as `Authorization: Bearer <token>`. "
+            f"It is TRTSERVE_ADMIN_TOKEN, or else in the file {TOKEN_FILE} in the store."
+        )
+
+
+def require_key(scope: Scope, form_value: str | bytes | None = None) -> None:
+    """If an API key is set, refuses a request that has neither it nor the admin token."""
+    settings = scope["app"].state.service.settings
+    if settings.api_key is None:
+        return
+    offered = _offered(scope)
+    if form_value:
+        offered.append(form_value.encode() if isinstance(form_value, str) else form_value)
+    if not (_matches(offered, settings.api_key) or _matches(offered, settings.admin_token)):
+        raise UnauthorizedError("This server needs its API key, as `Authorization: Bearer <key>` or `X-API-Key`.")
+
+
+def _offered(scope: Scope) -> list[bytes]:
+    offered = []
+    for name, value in scope["headers"]:
+        if name == b"authorization" and value[:7].lower() == b"bearer ":
+            offered.append(value[7:].strip())
+        elif name == b"x-api-key":
+            offered.append(value)
+    return offered
+
+
+def _matches(offered: list[bytes], secret: str | None) -> bool:
+    return bool(secret) and any(hmac.compare_digest(value, str(secret).encode()) for value in offered)

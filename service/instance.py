@@ -1,0 +1,54 @@
+"""What the supervisor tells each process that it starts, and how such a process begins and ends."""
+
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from detection.spec import Record
+from engines.runtime.protocol import BackendName
+from service.logs import configure_logs
+from service.settings import Settings
+
+
+class Instance(Record):
+    """One running server, with the choices that `settings` left open made."""
+
+    settings: Settings
+    folder: Path
+    """Private to this server, and gone when it stops. It holds the runners' sockets and the metrics."""
+    backend: BackendName
+    devices: int
+    runners: int
+    workers: int
+    decode_threads: int
+
+    def runner_socket(self, index: int) -> Path:
+        return self.folder / f"runner-{index}.sock"
+
+
+class Orders(Record):
+    """Sent on a child's stdin, which unlike its arguments is no place where other users can read the secrets."""
+
+    instance: Instance
+    role: str
+    arguments: dict[str, Any]
+
+
+def receive_orders() -> Orders:
+    """The first thing that a child does. From then on it ends when the supervisor does, even by `kill -9`."""
+    line = sys.stdin.buffer.readline()
+    if not line:
+        sys.exit("This process is started by `trtserve serve`.")
+    orders = Orders.model_validate_json(line)
+    configure_logs(orders.role, orders.instance.settings.log_level)
+    threading.Thread(target=_follow_supervisor, args=[orders.instance.folder], name="lifeline", daemon=True).start()
+    return orders
+
+
+def _follow_supervisor(folder: Path) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Builds that were asked for over HTTP: their records in the store, and the process that runs one."""

@@ -1,0 +1,96 @@
+"""Unpacks the photos in a zip or tar. Nothing but plain image files is written, and only inside the given folder."""
+
+import errno
+import io
+import lzma
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from detection.errors import InvalidError, TooLargeError
+from detection.images import SUFFIXES
+from service.settings import Settings, past_limit
+
+_Member = tuple[str, int, Callable[[], IO[bytes] | None] | None]
+"""A name, an unpacked size, and for a plain file a way to read it."""
+
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+_BAD_NAMES = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
+_DIRECTORY_BYTES_PER_FILE = 512
+_DEEPEST = 32
+
+
+def unpack_photos(archive: Path, folder: Path, settings: Settings) -> None:
+    """Limits are checked on each member's declared size, which is also all that is ever read of it."""
+    photos = total = 0
+    try:
+        for count, (name, size, opener) in enumerate(_members(archive, settings), 1):
+            total += size
+            _check_limits(count, total, settings)
+            path = _inside(name)
+            hidden = any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
+            if opener and not hidden and path.suffix.lower() in SUFFIXES and (source := opener()):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                with source, (folder / path).open("wb") as target:
+                    shutil.copyfileobj(source, target)
+                photos += 1
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno in _BAD_NAMES:
+            raise InvalidError(f"A name in the archive cannot be a file's: {error.strerror}.") from None
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise InvalidError(f"The body is not a whole, unencrypted zip or tar archive: {error}") from None
+    if not photos:
+        raise InvalidError(f"The archive holds no photos: no file ends in {', '.join(sorted(SUFFIXES))}.")
+
+
+def _check_limits(files: int, size: int, settings: Settings) -> None:
+    if files > settings.max_archive_files:
+        raise TooLargeError(
+            f"The archive is past the limit of {settings.max_archive_files} files. "
+            "Send fewer, or raise TRTSERVE_MAX_ARCHIVE_FILES."
+        )
+    if size > settings.max_archive_bytes:
+        raise TooLargeError(past_limit("Unpacked, the archive", settings.max_archive_bytes, "max_archive_bytes"))
+
+
+def _inside(name: str) -> PurePosixPath:
+    # Old Windows tools write backslashes.
+    path = PurePosixPath(name.replace("\\", "/"))
+    if ".." in path.parts or path.is_absolute() or len(path.parts) > _DEEPEST:
+        raise InvalidError(
+            f"The archive's {name[:80]!r} is outside it, or too deep. Pack the photos by relative paths."
+        )
+    return path
+
+
+def _members(archive: Path, settings: Settings) -> Iterator[_Member]:
+    with _ZipSource(archive, settings) as file:
+        if file.read(2) == b"PK":
+            with zipfile.ZipFile(file) as zipped:
+                entries = zipped.infolist()
+                _check_limits(len(entries), sum(entry.file_size for entry in entries), settings)
+                for entry in entries:
+                    yield entry.filename, entry.file_size, None if entry.is_dir() else partial(zipped.open, entry)
+            return
+    with tarfile.open(archive, "r|*") as tarred:
+        for member in tarred:
+            yield member.name, member.size, partial(tarred.extractfile, member) if member.isfile() else None
+
+
+class _ZipSource(io.FileIO):
+    """`ZipFile` reads its whole directory at once, so one of millions of files has to be refused by its length."""
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        super().__init__(path)
+        self._settings = settings
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size and size > 1 << 20:
+            _check_limits(size // _DIRECTORY_BYTES_PER_FILE, 0, self._settings)
+        return super().read(size)

@@ -1,0 +1,146 @@
+"""Build jobs as folders in the store, so that any worker of any replica can answer for them.
+
+A job's folder has its record, its log and, until it is finished, its input.
+"""
+
+import re
+import secrets
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from detection.errors import ConflictError, NotFoundError
+from detection.spec import Record
+from engines.options import BuildOptions
+from engines.store import DiskFullError, Store
+
+State = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
+UNFINISHED: tuple[State, ...] = ("queued", "running")
+FINISHED: tuple[State, ...] = ("succeeded", "rejected", "failed", "cancelled")
+MODEL, ANNOTATIONS = "model.onnx", "annotations.json"
+ACTIVATING = "activate"
+"""The stage after the build's own, from which on a job cannot be cancelled."""
+
+_ID = re.compile(r"[0-9a-f]{12}")
+_FINISHED_KEPT = 200
+
+
+class Job(Record):
+    """One build."""
+
+    id: str
+    name: str
+    state: State = "queued"
+    stage: str | None = None
+    progress: float = Field(0, description="From 0 to 1.")
+    engine: str | None = None
+    detail: str | None = None
+    dataset: str | None = None
+    options: BuildOptions
+    interruptions: int = Field(0, description="How often its process died, after which it was started again.")
+    created: datetime
+    finished: datetime | None = None
+
+
+class Ledger:
+    """Changes are made under one lock in the store, and a finished job never changes again."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def add(self, staged: Path, name: str, options: BuildOptions, dataset: str | None) -> Job:
+        """Queues a job. `staged` is a folder in the store's scratch space, whose `input` holds `MODEL`."""
+        job = Job(id=secrets.token_hex(6), name=name, options=options, dataset=dataset, created=datetime.now(UTC))
+        (staged / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
+        (staged / "log.txt").touch()
+        self._store.publish(staged, self._store.jobs / job.id)
+        return job
+
+    def get(self, job_id: str) -> Job:
+        """Raises `NotFoundError`."""
+        try:
+            has_input = self.input(job_id).exists()
+            job = Job.model_validate_json((self._folder(job_id) / "job.json").read_bytes())
+        except (FileNotFoundError, ValidationError):
+            raise _unknown(job_id) from None
+        if job.state in UNFINISHED and not has_input:
+            detail = "The build ended, and the store's disk had no room to record how. Free some space."
+            return job.model_copy(update={"state": "failed", "detail": detail})
+        return job
+
+    def all(self) -> list[Job]:
+        """Oldest first."""
+        return self._read([folder.name for folder in self._store.jobs.glob("*")])
+
+    def unfinished(self) -> list[Job]:
+        """Oldest first. This is cheap enough to poll."""
+        jobs = self._read([path.parent.name for path in self._store.jobs.glob("*/input")])
+        return [job for job in jobs if job.state in UNFINISHED]
+
+    def input(self, job_id: str) -> Path:
+        return self._folder(job_id) / "input"
+
+    def log(self, job_id: str) -> Path:
+        return self._folder(job_id) / "log.txt"
+
+    def update(self, job_id: str, **changes: Any) -> Job:
+        """Changes a job unless it has finished, and returns it as it then is."""
+        with self._store.lock("jobs"):
+            return self._update(self.get(job_id), changes)
+
+    def cancel(self, job_id: str) -> Job:
+        """The supervisor that runs the job sees this, and kills its process."""
+        with self._store.lock("jobs"):
+            job = self.get(job_id)
+            if job.state != "cancelled" and (job.state in FINISHED or job.stage == ACTIVATING):
+                raise ConflictError(f"Build {job_id} is over, so it cannot be cancelled.")
+            return self._update(job, {"state": "cancelled", "detail": "Cancelled on request."})
+
+    def tidy(self) -> None:
+        """Forgets the oldest finished jobs, and drops input that a crash left behind."""
+        with self._store.lock("jobs"):
+            for age, job in enumerate(job for job in reversed(self.all()) if job.state in FINISHED):
+                if age >= _FINISHED_KEPT:
+                    self._store.discard(self._folder(job.id))
+                elif self.input(job.id).exists():
+                    self._store.discard(self.input(job.id))
+
+    def _update(self, job: Job, changes: dict[str, Any]) -> Job:
+        if job.state in FINISHED:
+            return job
+        job = job.model_copy(update=changes)
+        if job.state in UNFINISHED:
+            self._write(job)
+            return job
+        job = job.model_copy(update={"finished": datetime.now(UTC)})
+        try:
+            self._write(job)
+        except DiskFullError:
+            self._store.discard(self.input(job.id))
+            with suppress(DiskFullError):
+                self._write(job)
+        else:
+            self._store.discard(self.input(job.id))
+        return job
+
+    def _write(self, job: Job) -> None:
+        self._store.write(self._folder(job.id) / "job.json", job.model_dump_json().encode())
+
+    def _read(self, ids: list[str]) -> list[Job]:
+        jobs = []
+        for job_id in ids:
+            with suppress(NotFoundError):
+                jobs.append(self.get(job_id))
+        return sorted(jobs, key=lambda job: job.created)
+
+    def _folder(self, job_id: str) -> Path:
+        if not _ID.fullmatch(job_id):
+            raise _unknown(job_id)
+        return self._store.jobs / job_id
+
+
+def _unknown(job_id: str) -> NotFoundError:
+    return NotFoundError(f"There is no build {job_id[:80]!r}. GET /admin/builds lists them.")

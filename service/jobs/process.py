@@ -1,0 +1,92 @@
+"""The process that runs one build job. Its output is the job's log."""
+
+import asyncio
+import os
+import threading
+import traceback
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from functools import partial
+from time import monotonic
+
+from detection.errors import TrtserveError
+from engines.build import Built, build_engine
+from engines.progress import Step
+from engines.runtime.backends import open_backend
+from engines.store import DiskFullError, Store
+from service.instance import Instance, Orders
+from service.jobs.ledger import ACTIVATING, ANNOTATIONS, MODEL, Job, Ledger
+from service.worker.arena import Arena
+from service.worker.links import Runners
+from service.worker.switching import switch
+
+_NICENESS = 10
+_RECORD_SECONDS = 0.5
+
+
+def main(orders: Orders) -> None:
+    """Builds, and if the engine passes, activates it. The job succeeds once this server is serving the engine."""
+    os.nice(_NICENESS)
+    store = Store(orders.instance.settings.store)
+    ledger = Ledger(store)
+    job = ledger.get(orders.arguments["job"])
+    try:
+        built = _build(orders.instance, store, ledger, job)
+        engine, verdict = built.manifest.id, built.manifest.verdict
+        activates = verdict.passed and job.options.activate
+        if activates and ledger.update(job.id, stage=ACTIVATING, engine=engine).state == "running":
+            asyncio.run(_activate(orders.instance, store, job.name, engine))
+        state = "succeeded" if verdict.passed else "rejected"
+        outcome = {"state": state, "detail": verdict.message, "engine": engine, "progress": 1.0}
+    except TrtserveError as error:
+        outcome = {"state": "failed", "detail": str(error)}
+    except Exception as error:
+        with suppress(OSError):
+            traceback.print_exc()
+        outcome = {"state": "failed", "detail": f"The build failed ({type(error).__name__}: {error}). See its log."}
+    _say(f"{outcome['state']}: {outcome['detail']}")
+    ledger.update(job.id, **outcome)
+
+
+def _build(instance: Instance, store: Store, ledger: Ledger, job: Job) -> Built:
+    folder = ledger.input(job.id)
+    photos = store.dataset_path(job.dataset) if job.dataset else None
+    annotations = folder / ANNOTATIONS if (folder / ANNOTATIONS).exists() else None
+    options = job.options.model_copy(update={"name": job.name, "activate": False})
+    with closing(open_backend(instance.backend)) as backend:
+        return build_engine(store, backend, folder / MODEL, options, photos, annotations, _Recorder(ledger, job.id))
+
+
+async def _activate(instance: Instance, store: Store, name: str, engine: str) -> None:
+    """Follows the runners as a worker does, though it sends them no pictures."""
+    with closing(Arena(1)) as arena:
+        runners = Runners([instance.runner_socket(index) for index in range(instance.runners)], arena)
+        connecting = asyncio.create_task(runners.stay_connected())
+        try:
+            await switch(store, runners, name, partial(store.activate, name, engine))
+        finally:
+            connecting.cancel()
+
+
+class _Recorder:
+    """Writes each new stage to the job's record, and its progress twice a second."""
+
+    def __init__(self, ledger: Ledger, job_id: str) -> None:
+        self._ledger, self._job_id = ledger, job_id
+        self._stage, self._due, self._lock = "", 0.0, threading.Lock()
+
+    def __call__(self, step: Step) -> None:
+        with self._lock:
+            if step.stage != self._stage:
+                _say(f"stage: {step.stage}")
+            if step.message:
+                _say(step.message)
+            if step.stage != self._stage or monotonic() >= self._due:
+                self._stage, self._due = step.stage, monotonic() + _RECORD_SECONDS
+                with suppress(DiskFullError):
+                    self._ledger.update(self._job_id, stage=step.stage, progress=step.overall)
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):
+        os.write(1, f"{datetime.now(UTC):%H:%M:%S} {line}\n".encode(errors="replace"))

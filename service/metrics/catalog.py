@@ -1,0 +1,61 @@
+"""Every metric. Label values come from the store and from the code, never from a request."""
+
+from service.metrics.instruments import Counter, Gauge, Histogram
+
+_SECONDS = (
+    *(0.0001, 0.00025, 0.0005, 0.00075, 0.001, 0.0015, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05),
+    *(0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0),
+)
+_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 64, 128)
+
+REQUESTS = Counter("trtserve_requests_total", "HTTP requests. 499 is a client that hung up.", ["route", "status"])
+REQUEST_SECONDS = Histogram(
+    "trtserve_request_duration_seconds", "Time from a request's headers to its reply.", ["route"], _SECONDS
+)
+STAGE_SECONDS = Histogram(
+    "trtserve_stage_duration_seconds",
+    "Time in a stage: per image for queue and for decoding in a worker, otherwise per batch.",
+    ["model", "stage"],
+    _SECONDS,
+)
+BATCH_SIZE = Histogram("trtserve_batch_size", "Images in a batch.", ["model"], _SIZES)
+IMAGES = Counter("trtserve_images_total", "Images answered with boxes (ok) or an error (bad).", ["model", "outcome"])
+DETECTIONS = Counter("trtserve_detections_total", "Boxes returned.", ["model", "label"])
+CPU_DECODES = Counter(
+    "trtserve_cpu_decodes_total",
+    "Images decoded on the CPU: there is no_hardware, it cannot read the format, or it refused the file.",
+    ["model", "reason"],
+)
+
+QUEUE_DEPTH = Gauge("trtserve_queue_depth", "Images admitted and not yet answered.")
+QUEUE_CAPACITY = Gauge("trtserve_queue_capacity", "The queue depth at which requests are refused.")
+QUEUE_BYTES = Gauge("trtserve_queue_bytes", "Bytes of detection requests held in memory.")
+REFUSALS = Counter("trtserve_refusals_total", "Requests refused with 503 for overload, by bound.", ["reason"])
+CANCELLED = Counter("trtserve_cancelled_images_total", "Queued images that were not run because nobody waited.")
+
+READY = Gauge("trtserve_ready", "1 when every worker answers /readyz with 200.", merge=min)
+ENGINE_INFO = Gauge(
+    "trtserve_engine_info", "The engine that serves a model.", ["model", "engine", "precision", "backend"], max
+)
+ENGINE_LOSS = Gauge(
+    "trtserve_engine_accuracy_loss_points", "What the build's check measured against the float model.", ["model"], max
+)
+ENGINE_HEALTHY = Gauge("trtserve_engine_healthy", "1 while the engine finds its known image's boxes.", ["model"], min)
+ENGINE_LOADS = Counter("trtserve_engine_loads_total", "Attempts to load an engine.", ["outcome"])
+
+DRIFT_DISTANCE = Gauge("trtserve_drift_distance", "The largest of a model's trait distances, from 0 to 1.", ["model"])
+DRIFT_TRAIT_DISTANCE = Gauge(
+    "trtserve_drift_trait_distance",
+    "Share of recent images that are unlike the calibration photos.",
+    ["model", "trait"],
+)
+DRIFT_SAMPLES = Gauge("trtserve_drift_samples", "Recent images that the distances are measured on.", ["model"])
+
+BUILDS = Counter("trtserve_builds_total", "Builds that this server finished.", ["state"])
+BUILDS_PENDING = Gauge("trtserve_builds_pending", "Unfinished builds in the store.", ["state"])
+RESTARTS = Counter("trtserve_restarts_total", "Processes that died or hung, and were started again.", ["process"])
+
+GPU_UTILIZATION = Gauge("trtserve_gpu_utilization_ratio", "Share of the time in which a kernel ran.", ["gpu"])
+GPU_MEMORY_USED = Gauge("trtserve_gpu_memory_used_bytes", "GPU memory in use, by all programs.", ["gpu"])
+GPU_MEMORY_TOTAL = Gauge("trtserve_gpu_memory_total_bytes", "GPU memory installed.", ["gpu"])
+GPU_POWER = Gauge("trtserve_gpu_power_watts", "Power drawn by the card.", ["gpu"])

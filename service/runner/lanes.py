@@ -1,0 +1,53 @@
+"""A lane is a thread that keeps one batch in flight. Its Python work is a few microseconds an image."""
+
+import logging
+from time import monotonic
+
+from detection.errors import TrtserveError
+from engines.runtime.protocol import BatchResult, StageSeconds
+from service.metrics.catalog import BATCH_SIZE, CPU_DECODES, STAGE_SECONDS
+from service.runner.intake import Intake, Item, Station
+from service.runner.peers import Peer
+from service.runner.watchdog import Watchdog
+from service.wire import FOUND, TRUNCATED, BatchTimes, answers_frame, pack_answer
+
+_log = logging.getLogger(__name__)
+
+
+def run_lane(intake: Intake, watchdog: Watchdog) -> None:
+    """Runs batches for ever."""
+    while True:
+        _run_batch(intake, watchdog, *intake.take())
+
+
+def _run_batch(intake: Intake, watchdog: Watchdog, station: Station, batch: list[Item]) -> None:
+    peers, slots, pictures, options = zip(*batch, strict=True)
+    started = monotonic()
+    try:
+        result = watchdog.run(station.engine.detect, pictures, options)
+    except Exception as error:
+        _log.exception("A batch failed.", extra={"model": station.name})
+        failure = TrtserveError(f"The engine failed ({type(error).__name__}). The server's log has the cause.")
+        result = BatchResult([failure] * len(batch), StageSeconds(0, 0, 0, 0))
+
+    answers: dict[Peer, list[bytes]] = {}
+    for peer, slot, found in zip(peers, slots, result.results, strict=True):
+        if isinstance(found, TrtserveError):
+            answer = pack_answer(slot, found.status, str(found).encode(errors="replace"))
+        else:
+            answer = pack_answer(slot, TRUNCATED if found.truncated else FOUND, found.rows.tobytes())
+        answers.setdefault(peer, []).append(answer)
+    seconds = result.seconds
+    times = BatchTimes(started, seconds.decode, seconds.preprocess, seconds.inference, seconds.nms)
+    for peer, items in answers.items():
+        peer.send(answers_frame(times, items))
+    intake.done(station)
+
+    BATCH_SIZE.labels(station.name).observe(len(batch))
+    if any(picture.encoded for picture in pictures):
+        STAGE_SECONDS.labels(station.name, "decode").observe(seconds.decode)
+    STAGE_SECONDS.labels(station.name, "preprocess").observe(seconds.preprocess)
+    STAGE_SECONDS.labels(station.name, "inference").observe(seconds.inference)
+    STAGE_SECONDS.labels(station.name, "nms").observe(seconds.nms)
+    if result.cpu_decoded:
+        CPU_DECODES.labels(station.name, "refused").inc(result.cpu_decoded)

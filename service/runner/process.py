@@ -1,0 +1,87 @@
+"""A runner from start to end."""
+
+import gc
+import logging
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from detection.errors import TrtserveError
+from engines.runtime.backends import open_backend
+from engines.store import Store
+from service.instance import Orders
+from service.metrics.exchange import PUBLISH_SECONDS, Publisher
+from service.runner.intake import Intake
+from service.runner.lanes import run_lane
+from service.runner.roster import Roster
+from service.runner.watchdog import Watchdog, give_up
+
+_log = logging.getLogger(__name__)
+_POLL_SECONDS = 0.1
+_GREETING_SECONDS = 5
+
+
+def main(orders: Orders) -> None:
+    """Serves until SIGTERM, and then until the workers have drained: systemd signals them all at once."""
+    instance, index = orders.instance, orders.arguments["index"]
+    settings = instance.settings
+    stopping = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    publisher = Publisher(instance.folder, orders.role)
+    try:
+        store, backend = Store(settings.store), open_backend(instance.backend, index % instance.devices, settings.lanes)
+    except TrtserveError as error:
+        give_up(str(error))
+    _log.info("Opened %s.", backend.description, extra={"lanes": backend.lanes, "hardware_jpeg": backend.decodes_jpeg})
+
+    intake, watchdog = Intake(), Watchdog(settings.hang_timeout)
+    roster = Roster(store, backend, intake, watchdog, settings)
+    roster.update()
+    # A full collection of the libraries' objects would stop every lane for tens of milliseconds.
+    gc.freeze()
+    path = instance.runner_socket(index)
+    path.unlink(missing_ok=True)
+    listener = socket.create_server(str(path), family=socket.AF_UNIX)
+    _start("accept", lambda: _accept(listener, intake))
+    _start("roster", lambda: _follow_store(roster))
+    for lane in range(backend.lanes):
+        _start(f"lane-{lane}", lambda: run_lane(intake, watchdog))
+
+    last_moment = float("inf")
+    while not stopping.is_set() or (intake.peers and time.monotonic() < last_moment):
+        if stopping.is_set():
+            last_moment = min(last_moment, time.monotonic() + settings.drain_delay + settings.drain_timeout)
+        watchdog.inspect()
+        publisher.publish()
+        time.sleep(PUBLISH_SECONDS)
+
+
+def _start(name: str, work: Callable[[], None]) -> None:
+    """The runner is of no use without any one of its threads."""
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException:
+            _log.exception("The %s thread failed.", name)
+        give_up("A thread has ended.")
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+
+
+def _accept(listener: socket.socket, intake: Intake) -> None:
+    while True:
+        connection, _ = listener.accept()
+        connection.settimeout(_GREETING_SECONDS)
+        try:
+            intake.admit(connection)
+        except OSError:
+            connection.close()
+
+
+def _follow_store(roster: Roster) -> None:
+    while True:
+        time.sleep(_POLL_SECONDS)
+        roster.update()

@@ -1,0 +1,76 @@
+"""Everything about a server that can be set. Each field is also a variable: `max_images` is TRTSERVE_MAX_IMAGES."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from detection.errors import InvalidError
+from detection.images import MAX_PIXELS
+from engines.runtime.protocol import BackendChoice
+from engines.store import default_store
+
+_MB, _GB = 10**6, 10**9
+
+
+class Settings(BaseSettings):
+    """`None` leaves a choice to the machine. Times are in seconds. docs/operations.md explains each field."""
+
+    model_config = SettingsConfigDict(env_prefix="TRTSERVE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
+
+    store: Path = Field(default_factory=default_store)
+    backend: BackendChoice = "auto"
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    admin_token: str | None = Field(None, repr=False)
+    api_key: str | None = Field(None, repr=False)
+
+    workers: PositiveInt | None = None
+    runners: PositiveInt | None = None
+    lanes: PositiveInt | None = None
+    decode_threads: PositiveInt | None = None
+    hardware_jpeg: bool = True
+
+    max_image_bytes: PositiveInt = 50 * _MB
+    max_image_pixels: PositiveInt = MAX_PIXELS
+    max_images: PositiveInt = 64
+    max_request_bytes: PositiveInt = 200 * _MB
+    max_onnx_bytes: PositiveInt = 2 * _GB
+    max_archive_bytes: PositiveInt = 20 * _GB
+    max_archive_files: PositiveInt = 100_000
+
+    queue_images: PositiveInt = 256
+    queue_bytes: PositiveInt = 256 * _MB
+    queue_pixels: PositiveInt = 1_000_000_000
+    deadline: PositiveFloat = 30
+    upload_timeout: PositiveFloat = 120
+    keep_alive: PositiveInt = 75
+
+    hang_timeout: PositiveFloat = 30
+    check_interval: PositiveFloat = 30
+    drain_delay: NonNegativeInt = 1
+    drain_timeout: PositiveInt = 20
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    access_log: bool = False
+    samples_per_second: NonNegativeFloat = 8
+
+    @classmethod
+    def read(cls, **given: Any) -> Self:
+        """The values given that are not `None`, then the environment's, then the defaults."""
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problems = (f"{variable(str(problem['loc'][0]))}: {problem['msg']}." for problem in error.errors())
+            raise InvalidError(" ".join(problems)) from None
+
+
+def variable(field: str) -> str:
+    """The environment variable of a setting."""
+    return f"TRTSERVE_{field.upper()}"
+
+
+def past_limit(what: str, limit: int, field: str) -> str:
+    """The message for input of more than `limit` bytes."""
+    return f"{what} is past the limit of {limit / _MB:g} MB. Send less, or raise {variable(field)}."

@@ -1,0 +1,159 @@
+"""The supervisor's own life: listen, start everything, keep it running, drain."""
+
+import logging
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detection.errors import TrtserveError
+from engines.runtime.backends import select_backend
+from engines.store import Store
+from service.credentials import TOKEN_FILE, stored_admin_token
+from service.instance import Instance, Orders
+from service.logs import configure_logs
+from service.metrics.catalog import READY
+from service.metrics.exchange import Publisher, read_snapshot, snapshot_path
+from service.metrics.gpus import watch_gpus
+from service.settings import Settings
+from service.supervisor.builds import BuildQueue
+from service.supervisor.children import TICK_SECONDS, Child, Post
+from service.supervisor.listeners import open_listeners, url_of
+from service.supervisor.sizing import plan_instance
+
+_log = logging.getLogger(__name__)
+_STARTS_TRIED = 4
+_SLOW_TICKS = 5
+_WORKER_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # Otherwise glibc hands each request's buffers back to the kernel, and the next request faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Preparation:
+    """A module whose `main` must succeed, in its own process and with the terminal, before the runners start."""
+
+    module: str
+    arguments: dict[str, Any]
+
+
+def run_server(
+    settings: Settings, preparation: Preparation | None = None, on_ready: Callable[[str], None] = lambda _: None
+) -> int:
+    """Serves until SIGTERM or Ctrl-C, and returns the exit status. `on_ready` is told the URL."""
+    configure_logs("supervisor", settings.log_level)
+    store, selection = Store(settings.store), select_backend(settings.backend)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtserve-", ignore_cleanup_errors=True)))
+        workers = plan_instance(settings, selection, folder).workers
+        listeners = [stack.enter_context(each) for each in open_listeners(settings.host, settings.port, workers)]
+        settings = settings.model_copy(update={"store": store.root, "admin_token": _admin_token(settings, store)})
+        supervisor = _Supervisor(plan_instance(settings, selection, folder), store, listeners)
+        stack.callback(supervisor.stop)
+        say(f"Back end: {selection.name}. {selection.reason}")
+        say(f"Listening on {supervisor.url} with {workers} worker{'s' * (workers > 1)}.")
+        return supervisor.run(preparation, on_ready)
+
+
+def say(text: str) -> None:
+    """A line for the person who started the server. Logs go to stderr."""
+    print(text, file=sys.stdout, flush=True)
+
+
+def _admin_token(settings: Settings, store: Store) -> str:
+    if settings.admin_token:
+        return settings.admin_token
+    token, is_new = stored_admin_token(store)
+    if is_new:
+        say(f"Admin token, shown only this once: {token}")
+    say(f"The admin token is kept in {store.root / TOKEN_FILE}.")
+    return token
+
+
+class _Supervisor:
+    def __init__(self, instance: Instance, store: Store, listeners: list[socket.socket]) -> None:
+        self.url = url_of(listeners[0])
+        self._instance, self._listeners = instance, listeners
+        self._publisher = Publisher(instance.folder, "supervisor")
+        self._workers = [
+            Post("worker", index, instance, {"listener": fd}, descriptors=[fd], environment=_WORKER_ENVIRONMENT)
+            for index, fd in enumerate(listener.fileno() for listener in listeners)
+        ]
+        self._runners = [Post("runner", index, instance, {"index": index}) for index in range(instance.runners)]
+        self._preparing: Child | None = None
+        self._signals = 0
+        self._stopped = threading.Event()
+        self._builds = threading.Thread(
+            target=BuildQueue(instance, store, self._stopped).run, name="builds", daemon=True
+        )
+
+    def run(self, preparation: Preparation | None, on_ready: Callable[[str], None]) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+        if self._instance.backend == "tensorrt":
+            threading.Thread(target=watch_gpus, args=[self._stopped], name="gpus", daemon=True).start()
+        if preparation:
+            orders = Orders(instance=self._instance, role="build", arguments=preparation.arguments)
+            self._preparing = Child(preparation.module, orders)
+        ticks, was_ready = 0, False
+        while not self._signals:
+            if self._preparing and self._preparing.ending():
+                self._preparing.end()
+                if status := self._preparing.process.returncode:
+                    if status < 0:
+                        raise TrtserveError(f"The build {self._preparing.ending()}. Was there too little memory?")
+                    return status
+                self._preparing = None
+            if not self._preparing and self._builds.ident is None:
+                self._builds.start()
+            for post in self._workers if self._preparing else self._workers + self._runners:
+                post.tend()
+                if not was_ready and post.quick_deaths >= _STARTS_TRIED:
+                    raise TrtserveError(f"The {post.kind} cannot start. The log above has the cause.")
+            if not was_ready and (was_ready := self._is_ready()):
+                say(f"Ready at {self.url}")
+                on_ready(self.url)
+            if (ticks := ticks + 1) % _SLOW_TICKS == 0:
+                self._publisher.publish()
+            time.sleep(TICK_SECONDS)
+        return 0
+
+    def stop(self) -> None:
+        """Workers drain first, since they need the runners for it. A second signal cuts that short."""
+        settings = self._instance.settings
+        _log.info("Stopping.")
+        self._stopped.set()
+        if self._preparing:
+            self._preparing.end()
+        for listener in self._listeners:
+            listener.close()
+        self._wind_up(self._workers, settings.drain_delay + settings.drain_timeout + 2)
+        self._wind_up(self._runners, 2)
+        if self._builds.is_alive():
+            self._builds.join(5)
+
+    def _wind_up(self, posts: list[Post], seconds: float) -> None:
+        children, last_moment = [post.child for post in posts if post.child], time.monotonic() + seconds
+        for child in children:
+            child.process.terminate()
+        while self._signals < 2 and time.monotonic() < last_moment and not all(child.ending() for child in children):
+            time.sleep(TICK_SECONDS)
+        for child in children:
+            child.end()
+
+    def _is_ready(self) -> bool:
+        snapshots = (read_snapshot(snapshot_path(self._instance.folder, post.role)) for post in self._workers)
+        return all(snapshot.get(READY.name) == {(): [1]} for snapshot in snapshots)
+
+    def _on_signal(self, *_: object) -> None:
+        self._signals += 1

@@ -1,0 +1,43 @@
+"""How many processes and threads suit this machine."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from engines.runtime.backends import Selection
+from service.instance import Instance
+from service.settings import Settings
+
+_WORKER_SHARE = 0.7
+"""The rest of the cores are for the runner's lanes, the driver and the network stack."""
+_WORKERS_PER_GPU = 16
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def plan_instance(settings: Settings, selection: Selection, folder: Path, cores: int | None = None) -> Instance:
+    """Makes the choices that the settings leave open."""
+    cores = cores or _cores()
+    if selection.name == "cpu":
+        workers = 1 if cores < 8 else 2
+    else:
+        workers = min(max(1, int(cores * _WORKER_SHARE)), _WORKERS_PER_GPU * selection.devices)
+    workers = settings.workers or workers
+    return Instance(
+        settings=settings,
+        folder=folder,
+        backend=selection.name,
+        devices=selection.devices,
+        runners=settings.runners or selection.devices,
+        workers=workers,
+        decode_threads=settings.decode_threads or min(max(2, math.ceil(cores / workers)), 8),
+    )
+
+
+def _cores() -> int:
+    """A container's CPU limit is a quota, which does not show in the cores that it may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores

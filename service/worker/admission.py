@@ -1,0 +1,143 @@
+"""A worker's bounds on waiting work, and the sweep that ends requests which are late or which nobody waits for."""
+
+import asyncio
+from time import monotonic
+from typing import Any, cast
+
+from starlette.types import Receive
+
+from detection.errors import TrtserveError, UnavailableError
+from service.metrics.catalog import QUEUE_BYTES, QUEUE_CAPACITY, QUEUE_DEPTH, REFUSALS
+from service.settings import Settings
+
+SWEEP_SECONDS = 0.025
+_WATCH_AFTER = 0.025
+"""Watching for a hang-up costs a task, so a request that is answered sooner than this never gets one."""
+_STALL_IMAGES = 32
+"""Keeps one slow batch at the head of a short queue from being read as the pace of a long one."""
+_DEADLINE_SHARE = 0.8
+_OVERLOADS = {
+    "images": "Too many images are waiting.",
+    "bytes": "Too many bytes of images are waiting.",
+    "pixels": "Too many pixels are waiting to be decoded.",
+    "wait": "The queue is so long that this request would miss its deadline.",
+    "deadline": "The request was not answered within its deadline.",
+}
+
+
+class ClientGoneError(TrtserveError):
+    """Nobody is left to read the answer. The status is nginx's, and appears only in logs and metrics."""
+
+    status = 499
+
+
+class UploadTimeoutError(TrtserveError):
+    status = 408
+
+
+def overloaded(reason: str) -> UnavailableError:
+    """Counts a refusal, and gives its error."""
+    REFUSALS.labels(reason).inc()
+    return UnavailableError(f"The server is overloaded. {_OVERLOADS[reason]} Try again shortly.")
+
+
+class Ticket:
+    """A request's task while it waits. As a context manager, it turns `abort` into an exception in that task."""
+
+    __slots__ = ("_failure", "_task", "ahead", "images", "pixels", "receive", "since", "watcher")
+
+    def __init__(self, images: int = 0, ahead: int = 0, receive: Receive | None = None) -> None:
+        self.images, self.ahead, self.receive, self.pixels = images, ahead, receive, 0
+        self.since = monotonic()
+        self.watcher: asyncio.Task[None] | None = None
+        self._task = cast(asyncio.Task[Any], asyncio.current_task())
+        self._failure: TrtserveError | None = None
+
+    def abort(self, failure: TrtserveError) -> None:
+        if self._failure is None:
+            self._failure = failure
+            self._task.cancel()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self.watcher is not None:
+            self.watcher.cancel()
+        if kind is asyncio.CancelledError and self._failure is not None and not self._task.uncancel():
+            raise self._failure from None
+
+
+class Admission:
+    """A request that finds room is admitted whole, so each bound can be passed by at most one request."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.images = self.bytes = self.pixels = 0
+        self.uploading: dict[Ticket, None] = {}
+        self._waiting: dict[Ticket, None] = {}
+        """Both are ordered sets, oldest first."""
+        self._settings = settings
+        self._too_slow_from = float("inf")
+        QUEUE_CAPACITY.labels().set(settings.queue_images)
+        for reason in _OVERLOADS:
+            REFUSALS.labels(reason)
+
+    def check_room(self) -> None:
+        """Refuses if there is no room for one more request."""
+        if self.images >= self._settings.queue_images:
+            raise overloaded("images")
+        if self.images >= self._too_slow_from:
+            raise overloaded("wait")
+
+    def admit(self, images: int, receive: Receive | None) -> Ticket:
+        """The caller must `release` the ticket."""
+        self.check_room()
+        ticket = Ticket(images, self.images, receive)
+        self._waiting[ticket] = None
+        self.images += images
+        return ticket
+
+    def add_pixels(self, ticket: Ticket, pixels: int) -> None:
+        """Counts an image once its header is read."""
+        if not ticket.pixels and self.pixels >= self._settings.queue_pixels:
+            raise overloaded("pixels")
+        ticket.pixels += pixels
+        self.pixels += pixels
+
+    def release(self, ticket: Ticket) -> None:
+        del self._waiting[ticket]
+        self.images -= ticket.images
+        self.pixels -= ticket.pixels
+
+    def sweep(self) -> None:
+        """Call this every `SWEEP_SECONDS`."""
+        now, settings = monotonic(), self._settings
+        for ticket in self._waiting:
+            age = now - ticket.since
+            if age < _WATCH_AFTER:
+                break
+            if age > settings.deadline:
+                ticket.abort(overloaded("deadline"))
+            elif ticket.watcher is None and ticket.receive is not None:
+                ticket.watcher = asyncio.create_task(_watch(ticket, ticket.receive))
+        for ticket in self.uploading:
+            if now - ticket.since < settings.upload_timeout:
+                break
+            ticket.abort(UploadTimeoutError(f"The request's body did not arrive in {settings.upload_timeout:g} s."))
+        self._too_slow_from = self._longest_queue(now)
+        QUEUE_DEPTH.labels().set(self.images)
+        QUEUE_BYTES.labels().set(self.bytes)
+
+    def _longest_queue(self, now: float) -> float:
+        """The oldest request has needed its age to get past those that were ahead of it, which gives the pace."""
+        oldest = next(iter(self._waiting), None)
+        if oldest is None or now - oldest.since < self._settings.deadline / 10:
+            return float("inf")
+        pace = (now - oldest.since) / (oldest.ahead + oldest.images + _STALL_IMAGES)
+        return _DEADLINE_SHARE * self._settings.deadline / pace
+
+
+async def _watch(ticket: Ticket, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    ticket.abort(ClientGoneError("The client hung up."))

@@ -1,0 +1,57 @@
+"""Decodes on the CPU what the hardware decoder cannot take, off the event loop and in bounded memory."""
+
+import asyncio
+import io
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+from typing import TypeVar
+
+from PIL import Image
+
+from detection.images import FORMATS, check_size
+from detection.pictures import Picture, picture_from_file
+from detection.spec import ModelSpec
+
+_LARGE_PIXELS = 16_000_000
+"""Larger images are decoded one at a time, and never hold up the ordinary ones."""
+_Result = TypeVar("_Result")
+
+
+class Decoders:
+    def __init__(self, threads: int, max_pixels: int) -> None:
+        self._max_pixels = max_pixels
+        self._ordinary = ThreadPoolExecutor(threads, "decode")
+        self._large = ThreadPoolExecutor(1, "decode-large")
+        self._headers = ThreadPoolExecutor(2, "header")
+
+    async def count_pixels(self, data: bytes) -> int:
+        """Reads the size of an image that is no JPEG, and refuses one past the limit."""
+        width, height = await asyncio.get_running_loop().run_in_executor(self._headers, _size, data)
+        check_size(width, height, self._max_pixels)
+        return width * height
+
+    async def decode(self, data: bytes, pixels: int, spec: ModelSpec) -> tuple[Picture, float]:
+        """The picture, scaled down for this model, and the seconds that it took."""
+        pool = self._large if pixels > _LARGE_PIXELS else self._ordinary
+        return await asyncio.get_running_loop().run_in_executor(pool, self._decode, data, spec)
+
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Does other CPU work in the same threads."""
+        return await asyncio.get_running_loop().run_in_executor(self._ordinary, work)
+
+    def close(self) -> None:
+        for pool in (self._ordinary, self._large, self._headers):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _decode(self, data: bytes, spec: ModelSpec) -> tuple[Picture, float]:
+        started = perf_counter()
+        return picture_from_file(data, spec, keep_jpeg=False, max_pixels=self._max_pixels), perf_counter() - started
+
+
+def _size(data: bytes) -> tuple[int, int]:
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            return image.size
+    except Exception:  # Decoding fails in the same way at once, and says why.
+        return 0, 0

@@ -1,0 +1,179 @@
+"""The one path from image files to detections. Every route that detects is an adapter over it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import TypeVar
+
+import numpy as np
+from starlette.types import Receive
+
+from detection import jpeg
+from detection.errors import InvalidError, TooLargeError, TrtserveError
+from detection.images import check_size
+from detection.pictures import Picture, picture_from_header
+from detection.results import Detections
+from service.metrics.catalog import CPU_DECODES, DETECTIONS, IMAGES, STAGE_SECONDS
+from service.settings import Settings, past_limit
+from service.wire import STALE, TRUNCATED, ServedModel, pack_options
+from service.worker.admission import Admission, Ticket, overloaded
+from service.worker.answers import Answer, Found
+from service.worker.decoding import Decoders
+from service.worker.links import Link, Runners
+from service.worker.sampling import Sampler
+from service.worker.wanted import Wanted, options_for
+
+_CACHED_OPTIONS = 256
+_SWITCH_SECONDS = 0.002
+_Result = TypeVar("_Result")
+
+
+class _Target:
+    """What is worked out once for a served model, and not for each request."""
+
+    def __init__(self, model: ServedModel, decodes_jpeg: bool) -> None:
+        self.model, self.decodes_jpeg = model, decodes_jpeg
+        self.good, self.bad = IMAGES.labels(model.name, "ok"), IMAGES.labels(model.name, "bad")
+        self.queue_seconds = STAGE_SECONDS.labels(model.name, "queue")
+        self.by_class = [DETECTIONS.labels(model.name, label) for label in model.spec.labels]
+        self.cpu_decodes = CPU_DECODES.labels(model.name, "format" if decodes_jpeg else "no_hardware")
+        self._options: dict[Wanted, bytes] = {}
+
+    def options(self, wanted: Wanted) -> bytes:
+        packed = self._options.get(wanted)
+        if packed is None:
+            if len(self._options) == _CACHED_OPTIONS:
+                self._options.clear()
+            packed = self._options[wanted] = pack_options(options_for(wanted, self.model))
+        return packed
+
+
+class Detector:
+    def __init__(
+        self, settings: Settings, runners: Runners, admission: Admission, decoders: Decoders, sampler: Sampler
+    ) -> None:
+        self.draining = False
+        self._settings, self._runners, self._admission = settings, runners, admission
+        self._decoders, self._sampler = decoders, sampler
+        self._targets: dict[str, _Target] = {}
+
+    def models(self) -> dict[str, ServedModel]:
+        """The models that can be asked now."""
+        return self._runners.models()
+
+    def model(self, name: str) -> ServedModel:
+        """Raises `NotFoundError`, or `UnavailableError` if the model is not loaded."""
+        return self._runners.serving(name).state.models[name]
+
+    def obstacle(self) -> str | None:
+        """Why the server is not ready, or None if it is."""
+        return "The server is shutting down." if self.draining else self._runners.obstacle()
+
+    async def in_thread(self, work: Callable[[], _Result]) -> _Result:
+        """Does CPU work in the bounded pool that decodes."""
+        return await self._decoders.run(work)
+
+    async def detect(
+        self, name: str, images: Sequence[bytes], wanted: Wanted, receive: Receive | None = None
+    ) -> Answer:
+        """Runs image files through one engine. A bad one has its error in its place, or raises it if it is alone.
+
+        Give the request's `receive`, after its body is read, so that work is dropped if the client hangs up.
+        """
+        if not images:
+            raise InvalidError("The request has no image.")
+        if len(images) > self._settings.max_images:
+            raise TooLargeError(
+                f"The request has {len(images)} images, past the limit of {self._settings.max_images}. "
+                "Send several requests, or raise TRTSERVE_MAX_IMAGES."
+            )
+        ticket = self._admission.admit(len(images), receive)
+        try:
+            with ticket:
+                while (answer := await self._attempt(name, images, wanted, ticket)) is None:
+                    await asyncio.sleep(_SWITCH_SECONDS)
+        finally:
+            self._admission.release(ticket)
+        if len(images) == 1 and isinstance(answer.results[0], TrtserveError):
+            raise _with_status(answer.results[0].status, str(answer.results[0]))
+        return answer
+
+    async def _attempt(self, name: str, images: Sequence[bytes], wanted: Wanted, ticket: Ticket) -> Answer | None:
+        """None if the engine was swapped meanwhile. Scaling and class ids belong to an engine, so all is redone."""
+        target = self._target(self._runners.serving(name), name)
+        options = target.options(wanted)
+        if len(images) == 1:
+            outcomes = [await self._run(target, images[0], options, ticket)]
+        else:
+            outcomes = await asyncio.gather(*(self._run(target, data, options, ticket) for data in images))
+        results = [outcome for outcome in outcomes if outcome is not None]
+        for result in results:
+            if isinstance(result, TrtserveError) and result.status >= 500:
+                raise _with_status(result.status, str(result))
+        if len(results) < len(images):
+            return None
+        for data, result in zip(images, results, strict=True):
+            if isinstance(result, TrtserveError):
+                target.bad.inc()
+                continue
+            target.good.inc()
+            target.queue_seconds.observe(result.seconds[0])
+            for class_id in result.detections.rows[:, 5].tolist():
+                target.by_class[int(class_id)].inc()
+            if wanted.classes is None:
+                self._sampler.offer(target.model, data, result)
+        return Answer(target.model, results)
+
+    def _target(self, link: Link, name: str) -> _Target:
+        model, target = link.state.models[name], self._targets.get(name)
+        if target is None or (target.model is not model and target.model != model):
+            target = self._targets[name] = _Target(model, link.state.decodes_jpeg)
+        target.model = model
+        return target
+
+    async def _run(self, target: _Target, data: bytes, options: bytes, ticket: Ticket) -> Found | TrtserveError | None:
+        try:
+            picture, decode_seconds = await self._prepare(target, data, ticket)
+        except TrtserveError as error:
+            return _with_status(error.status, str(error))
+        model, sent = target.model, monotonic()
+        link = self._runners.choose(model.name, model.engine)
+        if link is None:
+            return None
+        reply = await link.ask(model.key, picture, options)
+        if reply is None:
+            return overloaded("bytes")
+        outcome, payload, (started, decode, preprocess, inference, nms) = reply
+        if outcome == STALE:
+            return None
+        if outcome > STALE:
+            return _with_status(outcome, payload.decode())
+        detections = Detections(np.frombuffer(payload, np.float32).reshape(-1, 6), outcome == TRUNCATED)
+        seconds = (started - sent, decode_seconds or decode, preprocess, inference, nms)
+        return Found(picture.width, picture.height, detections, seconds)
+
+    async def _prepare(self, target: _Target, data: bytes, ticket: Ticket) -> tuple[Picture, float]:
+        settings = self._settings
+        if len(data) > settings.max_image_bytes:
+            raise TooLargeError(past_limit("The image", settings.max_image_bytes, "max_image_bytes"))
+        if target.decodes_jpeg and (picture := picture_from_header(data, settings.max_image_pixels)):
+            self._admission.add_pixels(ticket, picture.width * picture.height)
+            return picture, 0
+        if data.startswith(jpeg.SIGNATURE):
+            header = jpeg.read_header(data)
+            check_size(header.width, header.height, settings.max_image_pixels)
+            pixels = header.width * header.height
+        else:
+            pixels = await self._decoders.count_pixels(data)
+        self._admission.add_pixels(ticket, pixels)
+        picture, seconds = await self._decoders.decode(data, pixels, target.model.spec)
+        target.cpu_decodes.inc()
+        STAGE_SECONDS.labels(target.model.name, "decode").observe(seconds)
+        return picture, seconds
+
+
+def _with_status(status: int, message: str) -> TrtserveError:
+    """Always a new error: one that a frame of its own traceback refers to keeps the image until a collection."""
+    error = TrtserveError(message)
+    error.status = status
+    return error

@@ -1,0 +1,82 @@
+"""Changes what the store says is active, and waits until this server's runners have followed."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from detection.errors import ConflictError, NotFoundError, UnavailableError
+from engines.manifest import Model
+from engines.store import Store
+from service.wire import RunnerState
+from service.worker.links import Runners
+
+_POLL_SECONDS = 0.01
+_STORE_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 60.0
+_BRIEF_SECONDS = 5.0
+
+
+async def switch(store: Store, runners: Runners, name: str, change: Callable[[], Model]) -> Model:
+    """Makes the change, and returns when the engine serves. If it cannot be loaded, the one before stays active."""
+    before = (await asyncio.to_thread(store.models)).get(name)
+    model = await asyncio.to_thread(change)
+
+    def serves(state: RunnerState) -> bool:
+        return name in state.models and state.models[name].engine == model.engine
+
+    def failure(state: RunnerState) -> str | None:
+        failed = state.failures.get(name)
+        return failed.message if failed and failed.engine == model.engine else None
+
+    last_moment = monotonic() + _PATIENCE_SECONDS
+    while not await _all_runners(runners, lambda state: serves(state) or bool(failure(state)), _STORE_POLL_SECONDS):
+        if not await asyncio.to_thread(_is_active, store, model):
+            raise ConflictError(f"Another request changed {name} while engine {model.engine} was loading.")
+        if monotonic() > last_moment:
+            raise UnavailableError(
+                f"Engine {model.engine} is active in the store, but is not loaded yet: its plan may be compiling. "
+                f"GET /v1/models/{name} shows when it serves. Do not repeat a rollback, which would go further back."
+            )
+    for message in filter(None, (failure(link.state) for link in runners.links)):
+        if before is None or before.engine != model.engine:
+            await asyncio.to_thread(_undo, store, model, before)
+            await _all_runners(runners, lambda state: not failure(state), _BRIEF_SECONDS)
+            message += f" {name} stays on engine {before.engine}." if before else ""
+        raise ConflictError(message)
+    return model
+
+
+async def follow(runners: Runners, name: str, model: Model | None) -> None:
+    """Waits briefly until a model's removal, or its new defaults, have reached the runners."""
+
+    def agrees(state: RunnerState) -> bool:
+        return name not in state.models or (model is not None and state.models[name].defaults == model.defaults)
+
+    await _all_runners(runners, agrees, _BRIEF_SECONDS)
+
+
+async def _all_runners(runners: Runners, condition: Callable[[RunnerState], bool], seconds: float) -> bool:
+    last_moment = monotonic() + seconds
+    while not (runners.links and all(condition(link.state) for link in runners.links)):
+        if monotonic() > last_moment:
+            return False
+        await asyncio.sleep(_POLL_SECONDS)
+    return True
+
+
+def _is_active(store: Store, model: Model) -> bool:
+    now = store.models().get(model.name)
+    return now is not None and now.engine == model.engine
+
+
+def _undo(store: Store, model: Model, before: Model | None) -> None:
+    if not _is_active(store, model):
+        return
+    with suppress(NotFoundError):
+        if before is None:
+            store.remove_model(model.name)
+        elif model.history[-1:] == (before.engine,):
+            store.rollback(model.name)
+        else:
+            store.activate(model.name, before.engine)

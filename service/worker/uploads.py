@@ -1,0 +1,65 @@
+"""Reads the body of a detection request, within its limits."""
+
+from starlette.types import Receive, Scope
+
+from detection.errors import TooLargeError
+from service.settings import Settings, past_limit
+from service.worker.admission import Admission, ClientGoneError, Ticket, overloaded
+
+_HELD = "trtserve.held_bytes"
+
+
+class Uploads:
+    """Bytes count against the queue from when they arrive until `release`."""
+
+    def __init__(self, settings: Settings, admission: Admission) -> None:
+        self._settings, self._admission = settings, admission
+
+    async def read(self, scope: Scope, receive: Receive, *, one_image: bool = False) -> bytes:
+        """The whole body. What its headers show to be too large, or to have no room, is refused unread."""
+        settings, admission = self._settings, self._admission
+        limit = settings.max_image_bytes if one_image else settings.max_request_bytes
+        declared = declared_length(scope)
+        if declared > limit:
+            raise self._too_large(one_image)
+        admission.check_room()
+        if admission.bytes and admission.bytes + declared > settings.queue_bytes:
+            raise overloaded("bytes")
+
+        chunks, size, ticket = [], 0, Ticket()
+        admission.uploading[ticket] = None
+        try:
+            with ticket:
+                while True:
+                    message = await receive()
+                    if message["type"] != "http.request":
+                        raise ClientGoneError("The client hung up.")
+                    chunks.append(message["body"])
+                    size += len(chunks[-1])
+                    admission.bytes += len(chunks[-1])
+                    if size > limit:
+                        raise self._too_large(one_image)
+                    if admission.bytes > max(settings.queue_bytes, size):
+                        raise overloaded("bytes")
+                    if not message.get("more_body"):
+                        return b"".join(chunks)
+        finally:
+            del admission.uploading[ticket]
+            scope[_HELD] = size
+
+    def release(self, scope: Scope) -> None:
+        """Called once for every request, when it has been answered."""
+        self._admission.bytes -= scope.get(_HELD, 0)
+
+    def _too_large(self, one_image: bool) -> TooLargeError:
+        if one_image:
+            return TooLargeError(past_limit("The image", self._settings.max_image_bytes, "max_image_bytes"))
+        return TooLargeError(past_limit("The request", self._settings.max_request_bytes, "max_request_bytes"))
+
+
+def declared_length(scope: Scope) -> int:
+    """A request's Content-Length, or 0."""
+    for name, value in scope["headers"]:
+        if name == b"content-length":
+            return int(value)
+    return 0

@@ -1,0 +1,126 @@
+"""Starts real `trtserve` servers on free ports.
+
+with Server(store.root, workers=2, api_key="key") as server:
+    server.detect(jpeg, conf=0.5).json()
+    server.admin.get("/admin/engines")
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+BACKEND = os.environ.get("TRTSERVE_TEST_BACKEND", "cpu")
+TOKEN = "test-admin-token"
+_ROOT = Path(__file__).parents[1]
+
+
+def wait_until(condition, seconds=60, interval=0.02):
+    """The condition's first true value. The default is long because a busy machine is slow, not because tests are."""
+    last_moment = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < last_moment, f"still false after {seconds} s: {condition}"
+        time.sleep(interval)
+    return value
+
+
+class Server:
+    """`arguments` follow the command. `settings` become TRTSERVE_* variables; None leaves one unset."""
+
+    def __init__(self, store, *arguments, command="serve", wait=True, prefix=(), **settings):
+        self.store, self._wait = Path(store), wait
+        self._folder = tempfile.TemporaryDirectory(prefix="ts")
+        self.temporary = Path(self._folder.name) / "tmp"
+        self.temporary.mkdir()
+        self._output = Path(self._folder.name) / "output"
+        settings = {"store": store, "backend": "cpu", "port": 0, "admin_token": TOKEN, "drain_delay": 0} | settings
+        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("TRTSERVE_")}
+        self._environment |= {
+            f"TRTSERVE_{key.upper()}": str(value) for key, value in settings.items() if value is not None
+        }
+        self._environment["TMPDIR"] = str(self.temporary)
+        self._command = [*prefix, sys.executable, "-m", "service", command, *map(str, arguments)]
+        self.http = self.admin = None
+
+    def __enter__(self):
+        with self._output.open("wb") as output:
+            self.process = subprocess.Popen(
+                self._command, cwd=_ROOT, env=self._environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        try:
+            self.url = self.wait_for_output(r"Listening on (\S+)")[1]
+            options = {"base_url": self.url, "timeout": 120, "trust_env": False}
+            self.http = httpx.Client(**options, limits=httpx.Limits(max_connections=None))
+            self.admin = httpx.Client(**options, headers={"Authorization": f"Bearer {TOKEN}"})
+            if self._wait:
+                self.wait_for_output("Ready at")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for client in filter(None, (self.http, self.admin)):
+            client.close()
+        try:
+            self.stop()
+        finally:
+            self.process.kill()
+            self.process.wait()
+            print(self.output()[-20_000:], file=sys.stderr)
+            self._folder.cleanup()
+
+    def stop(self):
+        """Sends SIGTERM, and returns the exit status."""
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(60)
+
+    def output(self):
+        """All that it has printed and logged."""
+        return self._output.read_text(errors="replace")
+
+    def wait_for_output(self, pattern, seconds=300):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.output())
+            assert match or not ended, f"The server exited with {self.process.returncode}:\n{self.output()}"
+            return match
+
+        return wait_until(found, seconds)
+
+    def is_ready(self):
+        with suppress(httpx.TransportError):
+            return self.http.get("/readyz").status_code == 200
+        return False
+
+    def detect(self, image, model="demo", headers=None, **query):
+        return self.http.post(f"/v1/models/{model}/detect", content=image, params=query, headers=headers)
+
+    def children(self, role=""):
+        """Its live processes whose role starts so: worker, runner or build."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                command = child.cmdline()
+                if "service.child" in command and command[-1].startswith(role):
+                    found.append(child)
+        return found
+
+    def memory(self):
+        """Bytes in all its processes, with shared pages counted once."""
+        return sum(process.memory_full_info().pss for process in (psutil.Process(self.process.pid), *self.children()))
+
+    def metric(self, name, **labels):
+        """The sum of the samples with this name and these labels. Other processes' counts arrive within 0.25 s."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
