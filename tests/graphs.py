@@ -18,12 +18,12 @@ def names(classes):
     return {class_id: f"class {class_id}" for class_id in range(classes)}
 
 
-def distance_head(net, classes, strides=STRIDES, bins=16, joined=False):
+def distance_head(net, classes, strides=STRIDES, bins=16, joined=False, x="images"):
     """Near corners, far corners and scores, each `[batch, channels, cells]`, and the maps that they come from.
 
     `joined` is the 2023 form, which concatenates box and class before it reshapes.
     """
-    maps = net.features(strides, sliced=joined)
+    maps = net.features(strides, x, sliced=joined)
     pairs = [
         (net.conv(net.block(x), 4 * bins, bias=0 if bins > 1 else 4), net.conv(net.block(x), classes, bias=-1.2))
         for x in maps
@@ -52,10 +52,10 @@ def centre_and_size(net, near, far):
     return net.concat([net.op("Div", net.op("Add", near, far), 2.0), net.op("Sub", far, near)])
 
 
-def yolov8(classes=3, strides=STRIDES, bins=16, joined=False, after=None, **network):
-    """`after(net, table)` appends nodes to the head."""
+def yolov8(classes=3, strides=STRIDES, bins=16, joined=False, before=None, after=None, **network):
+    """`before(net)` gives what the backbone takes in place of the image. `after(net, table)` extends the head."""
     net = Network(**network)
-    near, far, scores, _ = distance_head(net, classes, strides, bins, joined)
+    near, far, scores, _ = distance_head(net, classes, strides, bins, joined, before(net) if before else "images")
     table = net.concat([centre_and_size(net, near, far), scores])
     size = list(net.size or (128, 128))
     table = after(net, table) if after else table
@@ -164,6 +164,15 @@ def without_metadata(model):
     return model
 
 
+def attention(net, areas):
+    """Channel attention with YOLO12's habit of folding several areas of each image into the batch axis."""
+    cells = net.op("Transpose", net.reshape(net.conv("images", 3), 3, -1), perm=[0, 2, 1])
+    cells = net.op("Reshape", cells, [net.batch * areas, -1, 3])
+    similarity = net.op("MatMul", net.op("Transpose", cells, perm=[0, 2, 1]), cells)
+    mixed = net.op("MatMul", cells, net.op("Softmax", net.op("Mul", similarity, 1e-3), axis=-1))
+    return net.reshape(net.op("Transpose", net.reshape(mixed, -1, 3), perm=[0, 2, 1]), 3, *net.size)
+
+
 def squared_scores(net, table):
     """A head that no reading of the last convolutions reproduces."""
     box, scores = net.split(table, [4, 3])
@@ -181,6 +190,7 @@ SERVABLE: dict[str, Callable[[], onnx.ModelProto]] = {
     "dynamic": partial(yolov8, batch=None, size=None),
     "batch_4": partial(yolov8, batch=4),
     "fp16": lambda: in_fp16(yolov5()),
+    "yolo12": partial(yolov8, opset=20, before=partial(attention, areas=4)),
     "head_kept": partial(yolov8, after=squared_scores),
     "end2end_head_kept": partial(end2end, agnostic=True),
 }

@@ -46,6 +46,11 @@ def rebatched(plain: onnx.ModelProto, batch: int | str) -> onnx.ModelProto:
     return model
 
 
+def for_one_image(plain: onnx.ModelProto) -> onnx.ModelProto:
+    """The graph at batch 1, untouched if it is there already."""
+    return plain if batch_of(plain) == 1 else rebatched(plain, 1)
+
+
 def padded(plain: onnx.ModelProto) -> onnx.ModelProto:
     """The graph for one image, which it repeats to fill its fixed batch. Slow, but right for any graph."""
     model = copy_of(plain)

@@ -46,7 +46,7 @@ def _one_box_per_cell(tail: Tail, head: Head) -> Iterator[Head]:
             case _:
                 continue
         levels = [
-            _level(tail, grid, part[0], part[-1], part[1] if coding == "grid" else None)
+            _level(grid, part[0], part[-1], part[1] if coding == "grid" else None)
             for grid, part in zip(tail.grids, parts, strict=True)
         ]
         yield _head(coding, head, levels, box // 4)
@@ -58,7 +58,7 @@ def _anchored(tail: Tail, head: Head, run: Outputs) -> Iterator[Head]:
     if head.coding != "xywh" or len(tail.channels) != 1 or tail.channels[0] * tail.cells != width * head.cells:
         return
     levels = [
-        _level(tail, grid, *(Channels(output=name, first=first + offset) for offset in (0, 5, 4)))
+        _level(grid, *(Channels(output=name, first=first + offset) for offset in (0, 5, 4)))
         for grid in tail.grids
         for name, channels in grid.channels.items()
         for first in range(0, channels - width + 1, width)
@@ -71,16 +71,18 @@ def _anchored(tail: Tail, head: Head, run: Outputs) -> Iterator[Head]:
         logits = run[level.box.output][level.box.first + 2 : level.box.first + 4].reshape(2, -1).T
         with np.errstate(all="ignore"):
             ratios = sizes[start : start + level.cells] * ((1 + np.exp(-logits.astype(np.float64))) / 2) ** 2
-        # Five digits are the same on every CPU, where the last bits are not.
-        anchor = tuple(float(f"{ratio:.5g}") for ratio in np.median(ratios, axis=0))
+        # The last bits differ between CPUs. Fourteen hold every FP16 or whole-number anchor exactly.
+        fraction, exponent = np.frexp(np.median(ratios, axis=0))
+        anchor = tuple(np.ldexp(np.round(fraction * 2**14), exponent - 14).tolist())
         fitted.append(level.model_copy(update={"anchor": anchor}))
         start += level.cells
     yield _head("anchor", head, fitted)
 
 
-def _level(tail: Tail, grid: Grid, box: Channels, scores: Channels, objectness: Channels | None) -> Level:
-    stride = tail.height / grid.rows
-    return Level(box=box, scores=scores, objectness=objectness, rows=grid.rows, columns=grid.columns, stride=stride)
+def _level(grid: Grid, box: Channels, scores: Channels, objectness: Channels | None) -> Level:
+    return Level(
+        box=box, scores=scores, objectness=objectness, rows=grid.rows, columns=grid.columns, stride=grid.stride
+    )
 
 
 def _head(coding: Coding, whole: Head, levels: list[Level], bins: int = 1) -> Head:

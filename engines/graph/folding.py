@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from calibration.sessions import Session
+from detection.errors import InvalidError
 from engines.graph import opsets
 from engines.graph.editing import (
     Index,
@@ -19,8 +20,7 @@ from engines.graph.editing import (
     sort_and_prune,
     with_shapes,
 )
-
-QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+from engines.graph.prequantized import QUANTIZERS, standardise_quantizers
 
 
 def plain_graph(model: onnx.ModelProto, input_shape: Sequence[int], output: str) -> onnx.ModelProto:
@@ -34,13 +34,22 @@ def plain_graph(model: onnx.ModelProto, input_shape: Sequence[int], output: str)
     set_input_shape(model, input_shape)
     set_outputs(model, [output])
     sort_and_prune(model)
+    _check_whole(model)
     _widen(graph)
     model = opsets.raised(with_shapes(model, strict=False))
     _fold(model)
     set_outputs(model, [output])
     model = with_shapes(model)
+    standardise_quantizers(model)
     _bypass_copies(model)
     return with_shapes(opsets.lowered(with_shapes(model)))
+
+
+def _check_whole(model: onnx.ModelProto) -> None:
+    index = Index(model)
+    for name in index.readers:
+        if name and name not in index.producer and name not in index.shapes:
+            raise InvalidError(f"The model is damaged: it lacks the tensor {name!r}. Export it again.")
 
 
 def _widen(graph: onnx.GraphProto) -> None:

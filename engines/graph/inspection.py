@@ -1,27 +1,29 @@
 """Works out how to feed a user's model and read its output, or says why it cannot be served."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 import onnx.inliner
 
 from detection.errors import InvalidError, TrtserveError
-from detection.heads import Outputs
-from detection.results import Floats
-from detection.spec import Head, ModelSpec
+from detection.spec import Head, ModelSpec, Preprocessing
 from engines.graph import refusals
-from engines.graph.batching import padded, rebatched
-from engines.graph.editing import shape_of
-from engines.graph.folding import QUANTIZERS, plain_graph
+from engines.graph.batching import for_one_image, padded
+from engines.graph.editing import Index, shape_of
+from engines.graph.folding import plain_graph
 from engines.graph.layouts import LAYOUTS, Layout
 from engines.graph.metadata import Metadata, read_metadata
-from engines.graph.proofs import EXACT, ROUNDED, agree, noise_images, run_in_batches
+from engines.graph.prequantized import QUANTIZERS
+from engines.graph.proofs import ROUNDED, Proof, agree, noise_images, run_in_batches
 from engines.graph.tail import Tail, find_tail
 
 SIDES = range(32, 4096 + 1)
-MAX_FIXED_BATCH = 64
+MAX_INPUT_PIXELS = 64 * 640 * 640
+"""Over the whole of a fixed batch, which has to run on the CPU here."""
+
+_TO_UNIT = {"Div": 255, "Mul": 1 / 255}
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,22 +71,27 @@ def _inspect(
     refusals.check_kind(flat, metadata)
     declared = shape_of(refusals.image_input(flat))
     batch = declared[0] or 1
-    if batch > MAX_FIXED_BATCH:
-        raise InvalidError(f"The model is fixed at batch {batch}, past the limit of {MAX_FIXED_BATCH}. Export batch=1.")
     height, width = _input_size(declared[2], declared[3], size, metadata, notes)
+    if batch * height * width > MAX_INPUT_PIXELS:
+        raise InvalidError(
+            f"The model is fixed at {batch} images of {height}x{width}, too many to check. Export it with batch=1: "
+            "it is made batchable when it is built."
+        )
 
     plain = plain_graph(flat, (batch, 3, height, width), refusals.boxes_output(flat))
     tail = find_tail(plain)
     refusals.check_tail(tail)
     names = metadata.names if labels is None else tuple(labels)
     layout, head = _read_layout(tail, asked, metadata, len(names) if names else None)
+    preprocessing = _preprocessing(plain, layout.preprocessing, notes)
 
-    images = noise_images(min(batch, 2), height, width) * (255 * layout.preprocessing.scale)
+    images = noise_images(min(batch, 2), height, width) * (255 * preprocessing.scale)
     expected = run_in_batches(plain, images, batch)
     refusals.check_values(expected[0], head, layout.name)
     if batch > 1:
         notes.append(f"The model was exported for batches of exactly {batch}, and is adapted to other sizes.")
-        model = _for_one_image(plain, images, expected, head)
+        single = Proof(images, expected, head).first_passing([lambda: for_one_image(plain)], head, (1,))
+        model = single or padded(plain)
     elif not agree(expected, head, run_in_batches(model, images, 1), head, ROUNDED):
         raise InvalidError("The model gives other boxes once it is converted to FP32. Export it with half=False.")
 
@@ -93,7 +100,7 @@ def _inspect(
         height=height,
         width=width,
         labels=_labels(names, labels is not None, head, notes),
-        preprocessing=layout.preprocessing,
+        preprocessing=preprocessing,
         head=head,
     )
     quantized = any(node.op_type in QUANTIZERS for node in plain.graph.node)
@@ -149,6 +156,23 @@ def _read_layout(tail: Tail, asked: str | None, metadata: Metadata, named_classe
     return LAYOUTS[asked], heads[asked]
 
 
+def _preprocessing(plain: onnx.ModelProto, usual: Preprocessing, notes: list[str]) -> Preprocessing:
+    """Some tools move the division by 255 into the graph. Done twice, it leaves a black image."""
+    index = Index(plain)
+    for node in index.readers[plain.graph.input[0].name]:
+        constants = [index.array(name) for name in node.input if name in index.constants]
+        if constants and node.op_type in ("Div", "Mul", "Sub", "Add"):
+            if node.op_type in _TO_UNIT and np.allclose(constants[0], _TO_UNIT[node.op_type], rtol=1e-3):
+                notes.append("The graph divides its input by 255 itself, so it is given pixels from 0 to 255.")
+                return usual.model_copy(update={"scale": 1.0})
+            notes.append(
+                f"The graph starts with arithmetic on its input, which runs from 0 to {255 * usual.scale:g}. "
+                "If it expects another range, export it without that step."
+            )
+            break
+    return usual
+
+
 def _labels(names: tuple[str, ...] | None, given: bool, head: Head, notes: list[str]) -> tuple[str, ...]:
     if names is None:
         notes.append("The model has no class names, so its labels are the class ids. Give names with --labels.")
@@ -159,11 +183,3 @@ def _labels(names: tuple[str, ...] | None, given: bool, head: Head, notes: list[
             f"{len(names)}. Give --labels with one name per line for each class, in the order of their ids."
         )
     return names
-
-
-def _for_one_image(plain: onnx.ModelProto, images: Floats, expected: list[Outputs], head: Head) -> onnx.ModelProto:
-    with suppress(Exception):  # A graph that resists fails in shape inference or at run time, with any type of error.
-        single = rebatched(plain, 1)
-        if agree(run_in_batches(single, images, 1), head, expected, head, EXACT):
-            return single
-    return padded(plain)

@@ -42,7 +42,9 @@ class Yolov8(Layout):
             return False
         if tail.shape[0] == tail.cells:
             return _has_box_and_classes(tail, tail.shape[1] - 4)
-        return tail.shape[1] == tail.cells and not _has_objectness(tail, tail.shape[0] - 5)
+        one_fewer = tail.shape[0] - 5
+        has_extra_channel = _has_objectness(tail, one_fewer) or _has_box_and_classes(tail, one_fewer)
+        return tail.shape[1] == tail.cells and not has_extra_channel
 
 
 class Yolov5(Layout):
@@ -79,12 +81,12 @@ class Yolox(Layout):
         in_pixels = Yolov5().head(tail, named_classes)
         if in_pixels is None or "Exp" in tail.operators:
             return in_pixels
-        grids = [(grid.rows, grid.columns) for grid in tail.grids]
+        grids = [(grid.rows, grid.columns, grid.stride) for grid in tail.grids]
         if tail.cells != tail.shape[0]:
-            grids = [(tail.height // stride, tail.width // stride) for stride in (8, 16, 32)]
+            grids = [(tail.height // stride, tail.width // stride, stride) for stride in (8, 16, 32)]
         levels, first_cell = [], 0
-        for rows, columns in grids:
-            place = {"rows": rows, "columns": columns, "first_cell": first_cell, "stride": tail.height / max(rows, 1)}
+        for rows, columns, stride in grids:
+            place = {"rows": rows, "columns": columns, "first_cell": first_cell, "stride": float(stride)}
             levels.append(in_pixels.levels[0].model_copy(update=place))
             first_cell += rows * columns
         if first_cell != tail.shape[0]:

@@ -1,6 +1,6 @@
 """Runs graphs on sample images and tells whether two of them give the same boxes and scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -28,6 +28,31 @@ EXACT = Tolerance(relative=2e-3, score=2e-6, pixels=0.05)
 """FP32 sums in another order. Scores on noise are tiny, so only a relative limit tells them apart."""
 ROUNDED = Tolerance(relative=0.05, score=0.02, pixels=2.0, outliers=0.05)
 """An FP16 graph against its FP32 form, or a Q/DQ graph in which a last bit can tip a rounding."""
+
+
+@dataclass(frozen=True, slots=True)
+class Proof:
+    """Different images and the outputs that each must give, which `head` reads."""
+
+    images: Floats
+    expected: Sequence[Outputs]
+    head: Head
+
+    def first_passing(
+        self, attempts: Iterable[Callable[[], onnx.ModelProto]], head: Head, batches: Sequence[int]
+    ) -> onnx.ModelProto | None:
+        """The first graph made whose outputs, read through `head`, are the expected ones at each batch size."""
+        for attempt in attempts:
+            try:
+                graph = attempt()
+                runs = [run_in_batches(graph, self.images, batch) for batch in batches]
+            except MemoryError:
+                raise
+            except Exception:  # An edit that a graph resists fails in ONNX or ONNX Runtime, with any type of error.
+                continue
+            if all(agree(found, head, self.expected, self.head) for found in runs):
+                return graph
+        return None
 
 
 def noise_images(count: int, height: int, width: int) -> Floats:
@@ -127,6 +152,6 @@ def _same_rows(found: Floats, expected: Floats, tolerance: Tolerance) -> bool:
     # A row that ties with the last one may have lost its place to another, but not to one with another score.
     at_the_cut = _close_scores(expected[:, 4], expected[:, 4].min(), tolerance)
     same_scores = _close_scores(np.sort(found[:, 4]), np.sort(expected[:, 4]), tolerance)
-    if at_the_cut.all() and tolerance is EXACT:
+    if at_the_cut.all() and not tolerance.outliers:
         return bool(present.all())
     return _enough((present | at_the_cut) & same_scores, tolerance)

@@ -21,7 +21,7 @@ _TASKS = {
 }
 _TRANSFORMER = f"This is an RT-DETR or similar transformer, whose boxes are not read. Export a YOLO model: {_EXPORT}."
 _NMS = (
-    "The model has NMS in its graph. Export it without (nms=False; for YOLOv7, without --end2end): NMS runs in the "
+    "The model has NMS in its graph. Export it without nms=True (YOLOv7: without --end2end): NMS runs in the "
     "server, with each request's thresholds."
 )
 _INTEGER = (
@@ -129,6 +129,13 @@ def check_values(outputs: Outputs, head: Head, layout: str) -> None:
             f"Read as the {layout} layout, the model's boxes are not in pixels: they are normalised, or offsets from "
             f"a grid. Export it straight from PyTorch, as in {_EXPORT}."
         )
+    if head.coding == "grid" and np.quantile(boxes[:2], 0.75) > 8:
+        raise InvalidError(f"The model's boxes are in pixels, not the {layout} layout's offsets. Try --layout yolov5.")
+    if head.coding == "rows" and (boxes[2:] >= boxes[:2]).all(axis=0).mean() < 0.5:
+        raise InvalidError(
+            f"The model's boxes are not corners, as the {layout} layout has them. Export it with its standard head, "
+            f"as in {_EXPORT}."
+        )
     if head.coding == "xywh" and _are_corners(boxes):
         raise InvalidError(
             f"The model's boxes are corners, where the {layout} layout has centre and size. Export it with its "
@@ -138,6 +145,8 @@ def check_values(outputs: Outputs, head: Head, layout: str) -> None:
 
 def _are_corners(boxes: np.ndarray) -> bool:
     """The far corner moves across the image with the near one. A size doesn't move with the centre."""
+    # The first cells are those of the finest grid, whose small boxes blur this least.
+    boxes = boxes[:, : boxes.shape[1] // 2 + 1]
     near, far = boxes[:2] - boxes[:2].mean(1, keepdims=True), boxes[2:] - boxes[2:].mean(1, keepdims=True)
     follows = (near * far).sum(1) > 0.5 * (near * near).sum(1)
     return bool(follows.all() and (boxes[2:] >= boxes[:2]).mean() > 0.9)

@@ -1,11 +1,12 @@
 """Finds the end of a detector: its last convolutions, and the arithmetic between them and the output."""
 
+import math
 from dataclasses import dataclass
 
 import onnx
 
 from engines.graph.editing import Index, Shape
-from engines.graph.folding import QUANTIZERS
+from engines.graph.prequantized import QUANTIZERS
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +15,7 @@ class Grid:
 
     rows: int
     columns: int
+    stride: int
     channels: dict[str, int]
 
 
@@ -54,14 +56,19 @@ def find_tail(plain: onnx.ModelProto) -> Tail:
             continue
         seen.add(name)
         node, shape = index.producer[name], index.shapes.get(name, ())
-        if node.op_type == "Conv" and len(shape) == 4 and not _follows_softmax(node, index):
+        if node.op_type == "Conv" and len(shape) == 4 and all(shape) and not _follows_softmax(node, index):
             grids.setdefault(shape[2:], {})[name] = shape[1]
         else:
             operators.add(node.op_type)
             pending += reversed(node.input)
     height, width = index.shapes[plain.graph.input[0].name][2:]
-    found = tuple(Grid(rows, columns, channels) for (rows, columns), channels in grids.items())
+    found = tuple(Grid(rows, columns, _stride(height, rows), named) for (rows, columns), named in grids.items())
     return Tail(output, index.shapes[output][1:], found, frozenset(operators), height, width)
+
+
+def _stride(height: int, rows: int) -> int:
+    """Each halving rounds up, so a side of 636 gives the same 80 rows at stride 8 as one of 640."""
+    return height // rows if height % rows == 0 else 1 << round(math.log2(height / rows))
 
 
 def _follows_softmax(node: onnx.NodeProto, index: Index) -> bool:
