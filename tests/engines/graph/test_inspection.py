@@ -133,7 +133,8 @@ def test_a_shape_that_fits_several_layouts_is_not_guessed():
     net = Network()
     cells = net.op("Transpose", net.reshape(net.features()[0], 32, -1), perm=[0, 2, 1])
     values = net.op("Sigmoid", net.op("MatMul", cells, net.random.normal(size=(32, 8))))
-    model = net.model(net.op("Mul", values, np.array([128, 128, 30, 30, 1, 1, 1, 1])))
+    positions = np.pad(8 * net.grid(cells, 8)[0].T, [(0, 0), (0, 6)])
+    model = net.model(net.op("Add", net.op("Mul", values, np.array([8, 8, 30, 30, 1, 1, 1, 1])), positions))
     with pytest.raises(InvalidError, match="yolov8 or yolov5 or yolox, say so with --layout"):
         inspect_model(model)
     assert inspect_model(model, layout="yolov8").spec.head.classes == 4
