@@ -6,6 +6,7 @@ import typer
 
 from detection.errors import TrtserveError
 from service.cli import engines
+from service.cli.bench import bench
 from service.cli.build import build, inspect
 from service.cli.compare import compare
 from service.cli.detect import detect, evaluate
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, serve, build, inspect, detect, evaluate, compare, doctor):
+for _command in (demo, serve, build, inspect, detect, evaluate, compare, bench, doctor):
     app.command()(_command)
 app.add_typer(engines.app, name="engines")
 

@@ -1,0 +1,1 @@
+"""The servers that people usually write around a stock engine, for trtserve to be measured against."""

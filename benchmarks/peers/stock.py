@@ -1,0 +1,96 @@
+"""JPEGs to boxes the usual way: OpenCV before and after the model as it was exported, a YOLOv8 at 640 x 640.
+
+PEER_MODEL names a TensorRT plan with FP32 input and output, or for the CPU an ONNX file.
+"""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+SIDE, CONF, IOU = 640, 0.25, 0.7
+
+
+class StockDetector:
+    """One per worker process, used by one thread."""
+
+    def __init__(self, max_batch: int) -> None:
+        cv2.setNumThreads(1)
+        model = Path(os.environ["PEER_MODEL"])
+        self._model = _OnCpu(model, max_batch) if model.suffix == ".onnx" else _OnGpu(model, max_batch)
+
+    def detect(self, files: Sequence[bytes]) -> list[dict[str, Any]]:
+        """Each result has the shape of trtserve's, so that one checker reads both."""
+        placed = [_letterbox(data, self._model.input[index]) for index, data in enumerate(files)]
+        return [_boxes(output, *where) for output, where in zip(self._model.run(len(files)), placed, strict=True)]
+
+
+class _OnCpu:
+    def __init__(self, model: Path, max_batch: int) -> None:
+        from calibration.sessions import Session
+
+        self._session = Session(model.read_bytes(), int(os.environ["PEER_THREADS"]))
+        self.input = np.zeros((max_batch, 3, SIDE, SIDE), np.float32)
+
+    def run(self, count: int) -> Any:
+        return [next(iter(self._session.run(image[None]).values()))[0] for image in self.input[:count]]
+
+
+class _OnGpu:
+    """Buffers are pinned and allocated once."""
+
+    def __init__(self, model: Path, max_batch: int) -> None:
+        import pycuda.driver
+
+        from engines.runtime import device
+        from engines.runtime.tensorrt_context import TensorRtContext
+
+        self._cuda, self._gpu, self._resources = pycuda.driver, device.Device(0), ExitStack()
+        with self._gpu.current():
+            self._stream = device.new_stream()
+            self._context = TensorRtContext(self._resources, model.read_bytes(), self._stream)
+            (self._result,) = self._context.outputs.values()
+            self.input = self._cuda.pagelocked_zeros((max_batch, 3, SIDE, SIDE), np.float32)
+            self._output = self._cuda.pagelocked_zeros((max_batch, *self._result.shape), np.float32)
+        self._batch = 0
+
+    def run(self, count: int) -> Any:
+        with self._gpu.current():
+            if count != self._batch:
+                self._context.set_batch(count)
+                self._batch = count
+            self._cuda.memcpy_htod_async(self._context.input.address, self.input[:count], self._stream)
+            self._context.enqueue(self._stream)
+            self._cuda.memcpy_dtoh_async(self._output[:count], self._result.address, self._stream)
+            self._stream.synchronize()
+        return self._output[:count]
+
+
+def _letterbox(data: bytes, into: Any) -> tuple[int, int, float, int, int]:
+    image: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+    height, width = image.shape[:2]
+    ratio = SIDE / max(height, width)
+    if ratio != 1:
+        image = cv2.resize(image, (round(width * ratio), round(height * ratio)))
+    spare_y, spare_x = SIDE - image.shape[0], SIDE - image.shape[1]
+    top, left = spare_y // 2, spare_x // 2
+    image = cv2.copyMakeBorder(image, top, spare_y - top, left, spare_x - left, cv2.BORDER_CONSTANT, value=(114,) * 3)
+    for plane, channel in zip(into, cv2.split(image)[::-1], strict=True):
+        np.multiply(channel, np.float32(1 / 255), out=plane)
+    return width, height, ratio, left, top
+
+
+def _boxes(output: Any, width: int, height: int, ratio: float, left: int, top: int) -> dict[str, Any]:
+    best = output[4:].max(axis=0)
+    cells = np.flatnonzero(best > CONF)
+    boxes, scores, classes = output[:4, cells].T.copy(), best[cells], output[4:, cells].argmax(axis=0)
+    boxes[:, :2] -= boxes[:, 2:] / 2
+    kept = np.array(cv2.dnn.NMSBoxesBatched(boxes.tolist(), scores.tolist(), classes.tolist(), CONF, IOU), int)
+    boxes[:, 2:] += boxes[:, :2]
+    boxes = ((boxes[kept] - [left, top] * 2) / ratio).clip(0, [width, height] * 2)
+    rows = zip(boxes.tolist(), scores[kept].tolist(), classes[kept].tolist(), strict=True)
+    return {"results": [{"detections": [{"box": box, "score": score, "class_id": c} for box, score, c in rows]}]}

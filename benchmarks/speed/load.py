@@ -1,0 +1,107 @@
+"""Loads a server with wrk, and meanwhile checks some of its answers and watches what it uses."""
+
+import json
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks.speed.servers import Server, gpu_memory_used, post
+from calibration.sessions import Session, usable_cores
+from detection.pictures import picture_from_file
+from detection.results import Detections, Options
+from detection.scoring import Truth, score
+from engines.graph.inspection import inspect_model
+from engines.graph.loading import load_model
+from engines.runtime.cpu import CpuEngine
+
+LEAST_AGREEMENT = 0.9
+"""A point whose sampled answers score a lower mAP50 against the float model's confident boxes does not count."""
+
+_CHECKED_FILES = 24
+_SCRIPT = Path(__file__).with_name("post_files.lua")
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    files: Sequence[Path]
+    expected: Sequence[tuple[bytes, Truth]]
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    server: str
+    clients: int
+    seconds: float
+    images_per_second: float
+    p50_ms: float
+    p99_ms: float
+    errors: int
+    agreement: float
+    cores: float
+    host_mb: float
+    gpu_mb: float
+
+
+def workload_of(model: Path, files: Sequence[Path]) -> Workload:
+    """The files to post, with what the untouched model finds in the first few."""
+    inspection = inspect_model(load_model(model))
+    engine, expected = CpuEngine(Session(inspection.reference), inspection.spec), []
+    for path in files[:_CHECKED_FILES]:
+        picture = picture_from_file(data := path.read_bytes(), inspection.spec, keep_jpeg=False)
+        (found,) = engine.detect([picture], [Options(conf=0.4)]).results
+        assert isinstance(found, Detections)
+        expected.append((data, Truth(found.boxes, found.class_ids)))
+    return Workload(files, expected)
+
+
+def measure(server: Server, workload: Workload, clients: int, seconds: int) -> Point:
+    """A lone client's answers are checked after its run, since a second client would change its latency."""
+    threads = min(clients, max(1, usable_cores() // 4))
+    command = ["wrk", f"-t{threads}", f"-c{clients}", f"-d{seconds}s", "--timeout", "30s", "-s", str(_SCRIPT)]
+    processes = [server.process, *server.process.children(recursive=True)]
+    used, answers = _cpu_seconds(processes), []
+    with subprocess.Popen([*command, server.url, "--", *workload.files], stdout=subprocess.PIPE) as wrk:
+        for data, truth in cycle(workload.expected):
+            time.sleep(0.05)
+            if wrk.poll() is not None:
+                break
+            if clients > 1:
+                answers.append((_ask(server, data), truth))
+        summary = json.loads(wrk.communicate()[0].splitlines()[-1])
+    used = _cpu_seconds(processes) - used
+    if clients == 1:
+        answers = [(_ask(server, data), truth) for data, truth in workload.expected]
+    return Point(
+        server=server.name,
+        clients=clients,
+        seconds=summary["seconds"],
+        images_per_second=(summary["requests"] - summary["errors"]) / summary["seconds"],
+        p50_ms=summary["p50_ms"],
+        p99_ms=summary["p99_ms"],
+        errors=summary["errors"],
+        agreement=score([found for found, _ in answers], [truth for _, truth in answers]).map50,
+        cores=used / summary["seconds"],
+        host_mb=sum(process.memory_full_info().pss for process in processes) / 1e6,
+        gpu_mb=(gpu_memory_used() - server.gpu_memory_before) / 1e6,
+    )
+
+
+def detections_in(result: Mapping[str, Any]) -> Detections:
+    """Reads one of a reply's `results`."""
+    rows = [[*each["box"], each["score"], each["class_id"]] for each in result["detections"]]
+    return Detections(np.array(rows, np.float32).reshape(-1, 6))
+
+
+def _ask(server: Server, data: bytes) -> Detections:
+    return detections_in(json.loads(post(server.url, data))["results"][0])
+
+
+def _cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    return float(sum(sum(process.cpu_times()[:2]) for process in processes))

@@ -1,0 +1,108 @@
+"""Starts and stops the servers that are measured, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from calibration.sessions import usable_cores
+
+_START_SECONDS = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    name: str
+    url: str
+    process: psutil.Process
+    gpu_memory_before: int
+
+
+def trtserve(name: str, store: Path, model: str, photo: Path, **settings: str) -> AbstractContextManager[Server]:
+    """Default settings, but for these variables."""
+    port = _free_port()
+    command = ["service", "serve", "--store", str(store), "--port", port]
+    return _running(name, command, f"http://127.0.0.1:{port}/v1/models/{model}/detect", photo, settings)
+
+
+def peer(name: str, workers: int, model: Path, photo: Path) -> AbstractContextManager[Server]:
+    """`name` is FastAPI or Mosec."""
+    port = _free_port()
+    commands = {
+        "FastAPI": f"uvicorn benchmarks.peers.fastapi_server:app --workers {workers} --log-level warning",
+        "Mosec": "benchmarks.peers.mosec_server --address 127.0.0.1 --timeout 30000 --log-level error",
+    }
+    threads = max(1, usable_cores() // workers)
+    settings = {"PEER_MODEL": str(model), "PEER_WORKERS": str(workers), "PEER_THREADS": str(threads)}
+    command = [*commands[name].split(), "--port", port]
+    return _running(f"{name}, {workers} workers", command, f"http://127.0.0.1:{port}/inference", photo, settings)
+
+
+def post(url: str, data: bytes) -> bytes:
+    with urllib.request.urlopen(url, data, timeout=60) as reply:
+        return bytes(reply.read())
+
+
+def gpu_memory_used() -> int:
+    """Bytes in use on the first card, or 0 without one."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return 0
+    return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used)
+
+
+@contextmanager
+def _running(name: str, module: list[str], url: str, photo: Path, settings: dict[str, str]) -> Iterator[Server]:
+    before = gpu_memory_used()
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | settings
+    with subprocess.Popen(
+        [sys.executable, "-m", *module], env=environment, stdout=sys.stderr, start_new_session=True
+    ) as process:
+        try:
+            server = Server(name, url, psutil.Process(process.pid), before)
+            _await_answer(process, url, photo.read_bytes())
+            _await_idle(server.process)
+            yield server
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(3)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _await_answer(process: "subprocess.Popen[bytes]", url: str, data: bytes) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError):
+            post(url, data)
+            return
+        time.sleep(0.2)
+    raise SystemExit(f"{url} never answered.")
+
+
+def _await_idle(parent: psutil.Process) -> None:
+    """One worker answers while others still load."""
+    used = -1.0
+    for _ in range(2 * _START_SECONDS):
+        before, used = used, sum(sum(child.cpu_times()[:2]) for child in parent.children(recursive=True))
+        if used - before < 0.1:
+            return
+        time.sleep(0.5)
+
+
+def _free_port() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
