@@ -27,7 +27,7 @@ def main() -> None:
 
     with urllib.request.urlopen(arguments.model_url) as reply:
         model = json.load(reply)
-    photos = image_files(arguments.images)
+    photos = sorted(image_files(arguments.images))
     annotations = read_annotations(arguments.annotations, photos, model["labels"])
     url = f"{arguments.model_url}/detect?{arguments.query}"
     with ThreadPoolExecutor(arguments.clients) as pool:

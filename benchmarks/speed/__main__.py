@@ -10,14 +10,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from benchmarks.speed import servers
-from benchmarks.speed.load import Point, Workload, measure, workload_of
+from benchmarks.speed.load import Workload, measure, workload_of
 from benchmarks.speed.tables import tables
 from calibration.photos import image_files
 from calibration.sessions import usable_cores
@@ -43,7 +43,7 @@ def main() -> None:
         results.setdefault(table, []).append(asdict(row))
         (arguments.output / "speed.json").write_text(json.dumps(results, indent=1))
 
-    workload = workload_of(arguments.model, image_files(arguments.images))
+    workload = workload_of(arguments.model, sorted(image_files(arguments.images)))
     for part in arguments.parts:
         {"trtserve": _trtserve, "inputs": _inputs, "peers": _peers, "bare": _bare}[part](arguments, workload, record)
     (arguments.output / "speed.md").write_text(text := tables(results))
@@ -85,7 +85,7 @@ def _inputs(arguments: argparse.Namespace, workload: Workload, record: Record) -
             files = _saved_again(workload.files[:16], Path(folder), size, suffix)
             point = measure(server, Workload(files, workload.expected), 128, arguments.seconds)
             kilobytes = sum(file.stat().st_size for file in files) / len(files) / 1000
-            record("inputs", Point(**asdict(point) | {"server": f"{name}, {kilobytes:,.0f} KB"}))
+            record("inputs", replace(point, server=f"{name}, {kilobytes:,.0f} KB"))
     with servers.trtserve("JPEG decoded on the CPU", *where, TRTSERVE_HARDWARE_JPEG="0") as server:
         record("inputs", measure(server, workload, 128, arguments.seconds))
 
