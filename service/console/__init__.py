@@ -1,0 +1,1 @@
+"""The page at `/`: plain HTML, CSS and JavaScript modules over the public routes."""

@@ -1,0 +1,44 @@
+// Paths are relative, so the console also works behind a proxy that serves it under a prefix.
+
+export class ApiError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** Keeps the admin token or the API key for this tab only. */
+export const credentials = {
+  get: (name) => sessionStorage.getItem(`trtserve-${name}`),
+  set: (name, value) => sessionStorage.setItem(`trtserve-${name}`, value.trim()),
+};
+
+/** Resolves to the reply's body as a Blob. This is XMLHttpRequest because fetch cannot report an upload's progress. */
+export function send(method, path, { body, headers = {}, onProgress } = {}) {
+  return new Promise((resolve, reject) => {
+    const request = new XMLHttpRequest();
+    request.open(method, path);
+    request.responseType = "blob";
+    const secret = credentials.get(path.startsWith("admin/") ? "token" : "key");
+    if (/[^\x20-\xff]/.test(secret ?? "")) throw new ApiError(401, "That has characters which no token or key has.");
+    if (secret) request.setRequestHeader("Authorization", `Bearer ${secret}`);
+    for (const [name, value] of Object.entries(headers)) request.setRequestHeader(name, value);
+    if (onProgress) request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
+    request.onerror = () => reject(new ApiError(0, "The server does not answer."));
+    request.onload = async () => {
+      if (request.status < 300) resolve(request.response);
+      else reject(new ApiError(request.status, await detailOf(request)));
+    };
+    request.send(body);
+  });
+}
+
+export async function json(method, path, options) {
+  return JSON.parse(await (await send(method, path, options)).text());
+}
+
+async function detailOf(request) {
+  const isJson = request.getResponseHeader("Content-Type")?.includes("json");
+  const { detail } = isJson ? JSON.parse(await request.response.text()) : {};
+  return typeof detail === "string" ? detail : `The server answered ${request.status} ${request.statusText}.`;
+}

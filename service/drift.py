@@ -1,0 +1,106 @@
+"""How far each model's live images are from the photos that its engine was checked on.
+
+The workers share one small file per model, which holds the traits of the latest sampled images.
+"""
+
+import time
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+import orjson
+import simplejpeg
+from filelock import FileLock
+
+from detection import jpeg
+from detection.errors import TrtserveError
+from detection.fingerprint import Fingerprint, Traits, traits_of
+from detection.images import decode_image
+from detection.results import Pixels
+from engines.store import Store
+from service.api.context import Service
+from service.metrics.catalog import DRIFT_DISTANCE, DRIFT_SAMPLES, DRIFT_TRAIT_DISTANCE
+from service.metrics.exchange import Snapshot
+from service.wire import ServedModel
+from service.worker.answers import Found
+
+WINDOW = 200
+
+_CORE_SHARE = 0.005
+_BURST_SECONDS = 1.0
+_THUMBNAIL_SIDE = 48
+
+
+class DriftObserver:
+    """Adds a sampled image to its model's window. It skips as many as it takes to stay at 0.5% of a core."""
+
+    def __init__(self, store: Store, folder: Path) -> None:
+        self._store, self._folder = store, folder
+        self._credit, self._credited_at = _BURST_SECONDS, time.monotonic()
+
+    def __call__(self, model: ServedModel, data: bytes, found: Found) -> None:
+        now = time.monotonic()
+        self._credit = min(_BURST_SECONDS, self._credit + (now - self._credited_at) * _CORE_SHARE)
+        self._credited_at = now
+        if self._credit <= 0:
+            return
+        started = time.thread_time()
+        # A file that only the hardware decoder forgave, or a full disk, costs one sample.
+        with suppress(TrtserveError, ValueError, OSError):
+            if _fingerprint(self._store, model.engine) is not None:
+                self._remember(model, traits_of(_thumbnail(data, found), found.detections))
+        self._credit -= time.thread_time() - started
+
+    def _remember(self, model: ServedModel, traits: Traits) -> None:
+        path = _window_path(self._folder, model)
+        with FileLock(path.with_suffix(".lock")):
+            rows = [*_read_rows(path, model.engine), list(traits)][-WINDOW:]
+            partial = path.with_suffix(".partial")
+            partial.write_bytes(orjson.dumps({"engine": model.engine, "rows": rows}))
+            partial.replace(path)
+
+
+def drift_metrics(service: Service) -> Snapshot:
+    """The drift gauges of the served models. One has no distance until it has a fingerprint and enough samples."""
+    snapshot: Snapshot = {gauge.name: {} for gauge in (DRIFT_DISTANCE, DRIFT_TRAIT_DISTANCE, DRIFT_SAMPLES)}
+    for model in service.detector.models().values():
+        try:
+            fingerprint = _fingerprint(service.store, model.engine)
+        except (TrtserveError, OSError):
+            continue
+        if fingerprint is None:
+            continue
+        images = list(map(Traits._make, _read_rows(_window_path(service.instance.folder, model), model.engine)))
+        snapshot[DRIFT_SAMPLES.name][model.name,] = [len(images)]
+        if distances := fingerprint.distances(images):
+            snapshot[DRIFT_DISTANCE.name][model.name,] = [max(distances.values())]
+            snapshot[DRIFT_TRAIT_DISTANCE.name] |= {(model.name, trait): [value] for trait, value in distances.items()}
+    return snapshot
+
+
+@lru_cache(maxsize=256)
+def _fingerprint(store: Store, engine: str) -> Fingerprint | None:
+    return store.manifest(engine).fingerprint
+
+
+def _thumbnail(data: bytes, found: Found) -> Pixels:
+    """A JPEG is decoded at as little as an eighth of its size. No trait depends on which way up it is."""
+    if data.startswith(jpeg.SIGNATURE) and jpeg.read_header(data).subsampling is not None:
+        pixels: Pixels = simplejpeg.decode_jpeg(
+            data, min_width=_THUMBNAIL_SIDE, min_height=_THUMBNAIL_SIDE, strict=False
+        )
+        return pixels
+    return decode_image(data, max_pixels=found.width * found.height)
+
+
+def _window_path(folder: Path, model: ServedModel) -> Path:
+    return folder / f"drift-{model.name}.window"
+
+
+def _read_rows(path: Path, engine: str) -> list[list[float | None]]:
+    """Scores and class ids belong to an engine, so a new one starts with an empty window."""
+    try:
+        window = orjson.loads(path.read_bytes())
+    except FileNotFoundError:
+        return []
+    return list(window["rows"]) if window["engine"] == engine else []
