@@ -1,0 +1,105 @@
+"""A real Prometheus scrapes a real server, and answers the dashboards' queries."""
+
+import json
+import math
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+import yaml
+
+from service.metrics import catalog
+from tests.deploy.programs import ROOT, free_ports, output_of, program, running
+from tests.servers import Server, wait_until
+
+DASHBOARDS = ROOT / "deploy" / "grafana" / "dashboards"
+QUERIES = [
+    target["expr"]
+    for file in sorted(DASHBOARDS.glob("*.json"))
+    for panel in json.loads(file.read_text())["panels"]
+    for target in panel.get("targets", ())
+]
+GOOD, BAD = 240, 12
+
+
+@contextmanager
+def prometheus(folder, target):
+    """Runs with the shipped configuration, aimed at `target`. Gives a function from a query to its values."""
+    configuration = yaml.safe_load((ROOT / "deploy" / "prometheus" / "prometheus.yml").read_text())
+    configuration["global"]["scrape_interval"] = "1s"
+    configuration["scrape_configs"][0]["static_configs"] = [{"targets": [target]}]
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(configuration))
+    shutil.copy(ROOT / "deploy" / "prometheus" / "alerts.yml", folder)
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+
+    def values(query):
+        query = re.sub(r"\$(instance|model)", ".*", query).replace("$__rate_interval", "5m")
+        reply = httpx.get(f"http://{address}/api/v1/query", params={"query": query}, trust_env=False, timeout=60)
+        found = [float(series["value"][1]) for series in reply.raise_for_status().json()["data"]["result"]]
+        return [value for value in found if math.isfinite(value)]
+
+    arguments = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    with running("prometheus", arguments, folder, f"http://{address}/-/ready"):
+        wait_until(lambda: values("up") == [1], interval=0.2)
+        yield values
+
+
+@pytest.fixture(scope="module")
+def loaded(demo_store, scenes, tmp_path_factory):
+    """A server with three workers that has answered a known load, and the Prometheus that watched it."""
+    program("prometheus")
+    folder = tmp_path_factory.mktemp("monitoring")
+    shutil.copytree(demo_store.root, folder / "store")
+    bodies = [path.read_bytes() for path in sorted(scenes.iterdir())[:GOOD]] + [b"not an image"] * BAD
+    with (
+        Server(folder / "store", workers=3, samples_per_second=10_000) as server,
+        prometheus(folder, server.url.removeprefix("http://")) as values,
+        ThreadPoolExecutor(8) as clients,
+    ):
+
+        def send(body):
+            return server.detect(body, headers={"Connection": "close"})
+
+        # A rate needs two scrapes of a series that differ.
+        replies = list(clients.map(send, bodies[::2]))
+        wait_until(lambda: values("sum(trtserve_images_total)") == [len(replies)], interval=0.2)
+        replies += clients.map(send, bodies[1::2])
+        wait_until(lambda: values('sum(trtserve_requests_total{route=~".*/detect"})') == [len(replies)], interval=0.2)
+        yield server, values, replies
+
+
+def test_the_counts_equal_the_requests_sent(loaded):
+    _, values, replies = loaded
+    boxes = sum(len(reply.json()["results"][0]["detections"]) for reply in replies if reply.is_success)
+    assert values('trtserve_requests_total{route=~".*/detect", status="200"}') == [GOOD]
+    assert values('trtserve_requests_total{route=~".*/detect", status="415"}') == [BAD]
+    assert values('trtserve_request_duration_seconds_count{route=~".*/detect"}') == [GOOD + BAD]
+    assert values("sum(trtserve_detections_total)") == [boxes]
+    assert wait_until(lambda: values("trtserve_batch_size_sum") == [GOOD], interval=0.2)
+
+
+def test_every_panel_that_needs_no_gpu_has_data(loaded):
+    _, values, _ = loaded
+    assert [query for query in QUERIES if "trtserve_gpu_" not in query and not values(query)] == []
+
+
+def test_the_metrics_follow_prometheus_conventions(loaded):
+    assert output_of("promtool", "check", "metrics", input=loaded[0].http.get("/metrics").text) == ""
+
+
+def test_alerts_and_panels_name_only_metrics_that_exist():
+    rules = (ROOT / "deploy" / "prometheus" / "alerts.yml").read_text()
+    named = {
+        re.sub("_(bucket|count|sum)$", "", name) for name in re.findall(r"trtserve_\w+", rules + " ".join(QUERIES))
+    }
+    assert named <= {getattr(value, "name", None) for value in vars(catalog).values()}
+
+
+def test_the_dashboards_are_what_their_generator_writes():
+    pytest.importorskip("grafana_foundation_sdk", reason="needs the integration extra")
+    from deploy.grafana.generate import dashboards
+
+    assert {file.name: file.read_text() for file in DASHBOARDS.iterdir()} == dashboards(), "run `make dashboards`"
