@@ -12,25 +12,32 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
 
-_FORMAT = 1
-"""Raise this when the same inputs should give other arrays."""
+_FORMAT = "1"
+"""Change this when the same inputs should give other arrays."""
 
 
-def cached(folder: Path, kind: str, inputs: list[str], compute: Callable[[], Arrays]) -> tuple[Arrays, bool]:
-    """The arrays for these inputs, and whether they were already there. A damaged file is computed again."""
-    key = hashlib.sha256("\0".join([str(_FORMAT), *inputs]).encode()).hexdigest()[:32]
-    path = folder / f"{kind}-{key}.npz"
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-            return dict(stored), True
-    except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile):
-        pass
-    arrays = compute()
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{uuid.uuid4().hex}.npz"
-    try:
-        np.savez(partial, **arrays)  # type: ignore[arg-type]
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return arrays, False
+class Cache:
+    """The part of a folder that belongs to `inputs`. `missed` tells whether anything had to be computed."""
+
+    def __init__(self, folder: Path, *inputs: str) -> None:
+        self._folder, self._inputs = folder, inputs
+        self.missed = False
+
+    def get(self, kind: str, variant: str, compute: Callable[[], Arrays]) -> Arrays:
+        """The stored arrays. If they are missing or damaged, computes and stores them."""
+        key = hashlib.sha256("\0".join([_FORMAT, *self._inputs, variant]).encode()).hexdigest()[:32]
+        path = self._folder / f"{kind}-{key}.npz"
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+                return dict(stored)
+        except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile):
+            self.missed = True
+        arrays = compute()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        partial = self._folder / f".{uuid.uuid4().hex}.npz"
+        try:
+            np.savez(partial, **arrays)  # type: ignore[arg-type]
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return arrays

@@ -58,6 +58,11 @@ class Network:
         """The convolutions that give the head's logits. DFL's fixed convolution, after a softmax, is no layer."""
         return self._first_convolutions(reversed(self.nodes), forwards=False)
 
+    def share(self, convolutions: Iterable[str]) -> float:
+        """Their part of all multiply-adds, from 0 to 1."""
+        total = sum(layer.multiply_adds for layer in self.convolutions.values())
+        return sum(self.convolutions[name].multiply_adds for name in convolutions) / max(total, 1)
+
     def _first_convolutions(self, nodes: Iterable[onnx.NodeProto], *, forwards: bool) -> set[str]:
         behind_one: set[str] = set()
         first = set()
@@ -103,9 +108,6 @@ def with_outputs(model: onnx.ModelProto, tensors: Iterable[str]) -> onnx.ModelPr
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     present = {item.name for item in model.graph.output}
-    copy.graph.output.extend(
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
-        for name in dict.fromkeys(tensors)
-        if name not in present
-    )
+    added = (name for name in dict.fromkeys(tensors) if name and name not in present)
+    copy.graph.output.extend(map(helper.make_empty_tensor_value_info, added))
     return copy

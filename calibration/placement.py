@@ -17,6 +17,8 @@ class Placement:
     convolutions: frozenset[str]
     groups: tuple[tuple[str, ...], ...]
     """The INT8 tensors. Those of one group share a scale."""
+    rounded: frozenset[str]
+    """Those of them that are computed and then rounded. The others only repeat these values."""
     reads: frozenset[tuple[str, str]]
     """The node and tensor of each read that sees the quantized value. Any other sees the float one."""
 
@@ -24,6 +26,7 @@ class Placement:
 def place(network: Network, convolutions: Collection[str]) -> Placement:
     """The placement that runs these convolutions in INT8."""
     reads: set[tuple[str, str]] = set()
+    repeats: set[str] = set()
     group_of: dict[str, list[str]] = {}
 
     def read(node: onnx.NodeProto, tensor: str) -> None:
@@ -34,7 +37,10 @@ def place(network: Network, convolutions: Collection[str]) -> Placement:
     for node in reversed(network.nodes):
         if node.name in convolutions:
             read(node, node.input[0])
-        elif node.output[0] in group_of and (sources := moved_inputs(network, node)):
+        elif node.output[0] in group_of and (sources := _copied_inputs(network, node)):
+            # Pooling copies too, but it favours large values, and so shapes the histogram.
+            if node.op_type != "MaxPool":
+                repeats.add(node.output[0])
             for source in sources:
                 read(node, source)
                 merged = list(dict.fromkeys(group_of[node.output[0]] + group_of[source]))
@@ -42,10 +48,10 @@ def place(network: Network, convolutions: Collection[str]) -> Placement:
         elif node.output[0] in group_of and (skip := _skip_input(network, node, convolutions)):
             read(node, skip)
     groups = dict.fromkeys(tuple(sorted(group)) for group in reversed(group_of.values()))
-    return Placement(frozenset(convolutions), tuple(groups), frozenset(reads))
+    return Placement(frozenset(convolutions), tuple(groups), frozenset(group_of.keys() - repeats), frozenset(reads))
 
 
-def moved_inputs(network: Network, node: onnx.NodeProto) -> list[str]:
+def _copied_inputs(network: Network, node: onnx.NodeProto) -> list[str]:
     """The inputs whose values `node` only copies, which it can do in INT8 if the scale stays the same."""
     if node.op_type == "Concat" and not any(name in network.constants for name in node.input):
         return list(node.input)

@@ -1,7 +1,7 @@
-"""Turns a float graph and photos into a graph with Q/DQ nodes."""
+"""Turns a float graph and photos into a graph with Q/DQ nodes: histograms, ranges, tuning, search."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import reduce
@@ -11,33 +11,44 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from calibration.cache import Arrays, cached
+from calibration.cache import Arrays, Cache
 from calibration.histograms import Histogram, collect_histograms
 from calibration.network import Network
 from calibration.photos import PhotoSet
-from calibration.placement import place
+from calibration.placement import Placement, place
+from calibration.prequantized import describe_prequantized
 from calibration.qdq import round_to_nearest, write_qdq
 from calibration.ranges import choose_range
-from calibration.report import Layer, QuantizationReport, Settings
+from calibration.report import FloatReason, Layer, QuantizationReport, Settings
+from calibration.search import choose_int8_layers, estimated_loss
+from calibration.tuning import Tuning, tune
 from detection.errors import InvalidError
-from detection.results import Floats
 from detection.spec import ModelSpec
+
+RANGES_DONE = 0.35
+"""The progress at which the histograms are complete and the search begins."""
+_TUNING_DONE = 0.8
+_FLOAT_ENDS_SHARE = 0.12
+"""The stem and the head's last convolutions start in float, unless they are more of the multiply-adds than this."""
 
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
+    """In `graph`, every tensor of the float graph keeps its name, for its value before quantization."""
+
     graph: onnx.ModelProto
     report: QuantizationReport
-    factors: dict[str, Floats] = field(default_factory=dict)
+    factors: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def is_quantized(graph: onnx.ModelProto) -> bool:
-    """Whether the graph already has Q/DQ nodes, from quantization-aware training or another tool."""
+    """Whether the graph already has Q/DQ nodes."""
     return any(node.op_type == "DequantizeLinear" for node in graph.graph.node)
 
 
 def keep_quantized(graph: onnx.ModelProto) -> Quantized:
-    return Quantized(graph, QuantizationReport(method="model", photos=0, layers=(), int8_share=1))
+    """A graph that already has Q/DQ nodes, as it is."""
+    return Quantized(graph, describe_prequantized(graph))
 
 
 def quantize(
@@ -48,49 +59,120 @@ def quantize(
     cache: Path,
     progress: Callable[[float], None] = lambda _: None,
 ) -> Quantized:
+    """Quantizes a rewritten graph. What takes time is kept under `cache`, by content, and serves any machine."""
     if is_quantized(graph):
         return keep_quantized(graph)
     network = Network(graph)
-    reasons = dict.fromkeys([] if settings.int8_head else network.last(), "head") | dict.fromkeys(
-        network.stem(), "stem"
-    )
-    for pattern in settings.keep_float:
-        names = [name for name in network.convolutions if fnmatchcase(name, f"*{pattern}*")]
-        if not names:
-            raise InvalidError(f"--keep-float {pattern} matches no convolution.")
-        reasons |= dict.fromkeys(names, "pinned")
-    widest = place(network, network.convolutions.keys() - network.stem())
-    tensors = [t for g in widest.groups for t in g if network.producer[t].op_type not in ("Concat", "Resize")]
+    reasons = _float_from_the_start(network, settings)
+    layers = frozenset(network.convolutions.keys() - reasons.keys())
+    # Measuring for the widest placement lets other choices of float layers use the same measurements.
+    widest = place(network, network.convolutions.keys() - _float_stem(network))
+    content = hashlib.sha256(graph.SerializeToString(deterministic=True)).hexdigest()
+    stored = Cache(cache, content, spec.model_dump_json(exclude={"labels"}), photos.key)
 
-    def observe() -> Arrays:
-        found = collect_histograms(network, spec, tensors, photos.calibration, progress).values()
-        return {"counts": np.array([h.counts for h in found]), "peaks": np.array([h.peak for h in found])}
+    def part(start: float, end: float) -> Callable[[float], None]:
+        return lambda fraction: progress(start + fraction * (end - start))
 
-    key = [hashlib.sha256(graph.SerializeToString()).hexdigest(), spec.model_dump_json(), photos.key]
-    arrays, hit = cached(cache, "histograms", key, observe)
-    histograms = {t: Histogram(c, float(p)) for t, c, p in zip(tensors, arrays["counts"], arrays["peaks"], strict=True)}
-    placement = place(network, network.convolutions.keys() - reasons.keys())
-    ranges: dict[str, float] = {}
-    for group in placement.groups:
-        merged = reduce(add, (histograms[t] for t in group if t in histograms))
-        ranges |= dict.fromkeys(group, choose_range(merged, settings.method))
-    weights = {name: round_to_nearest(network.convolutions[name]) for name in placement.convolutions}
-    layers = tuple(
-        Layer(
-            name=c.name,
-            precision="float" if c.name in reasons else "int8",
-            reason=reasons.get(c.name),
-            multiply_adds=c.multiply_adds,
-            input_channels=c.weights.shape[1] * c.groups,
-            output_channels=len(c.weights),
-            groups=c.groups,
-            input_range=None if c.name in reasons else ranges[c.input],
-        )
-        for c in network.convolutions.values()
-    )
-    share = sum(x.multiply_adds for x in layers if x.precision == "int8") / sum(x.multiply_adds for x in layers)
+    histograms = _histograms(network, spec, widest, photos, stored, part(0, RANGES_DONE))
+    merged = _by_group(widest, histograms)
+    by_group = {group: choose_range(histogram, settings.method) for group, histogram in merged.items()}
+    ranges = {tensor: value for group, value in by_group.items() for tensor in group}
+
+    def tuned() -> Arrays:
+        peaks = {tensor: histogram.peak for tensor, histogram in histograms.items()}
+        move, told = settings.method == "mse", part(RANGES_DONE, _TUNING_DONE)
+        return tune(network, spec, widest, ranges, peaks, photos.calibration, told, move_ranges=move).to_arrays()
+
+    def searched() -> Arrays:
+        told = part(_TUNING_DONE, 1)
+        kept, loss = choose_int8_layers(network, spec, layers, tuning, photos.calibration, settings.max_loss, told)
+        return {"layers": np.array(sorted(kept), str), "loss": np.array(loss)}
+
+    # A head of finished rows sorts its boxes inside the graph, so the search could not follow them.
+    if settings.search and spec.head.coding != "rows":
+        tuning = Tuning.from_arrays(stored.get("tuning", settings.method, tuned))
+    else:
+        tuning = Tuning(ranges, {name: round_to_nearest(network.convolutions[name]) for name in layers}, {})
+    loss = None
+    if tuning.costs:
+        result = stored.get("search", repr((settings.method, settings.max_loss, sorted(layers))), searched)
+        reasons |= dict.fromkeys(layers - set(result["layers"].tolist()), "sensitive")
+        loss = float(result["loss"])
+    placement = place(network, layers - reasons.keys())
+    peaks = {tensor: histogram.peak for group, histogram in merged.items() for tensor in group}
     report = QuantizationReport(
-        method=settings.method, photos=len(photos.calibration), layers=layers, int8_share=share, cached=hit
+        method=settings.method,
+        photos=len(photos.calibration),
+        layers=tuple(_describe(network, name, reasons.get(name), tuning, peaks) for name in network.convolutions),
+        int8_share=network.share(placement.convolutions),
+        simulated_loss=loss,
+        cached=not stored.missed,
     )
     progress(1.0)
-    return Quantized(write_qdq(network, placement, ranges, weights), report)
+    return Quantized(write_qdq(network, placement, tuning.ranges, tuning.weights), report)
+
+
+def _float_from_the_start(network: Network, settings: Settings) -> dict[str, FloatReason]:
+    stem, last = _float_stem(network), network.last()
+    float_head = not settings.int8_head and network.share(network.stem() | last) <= _FLOAT_ENDS_SHARE
+    reasons: dict[str, FloatReason] = dict.fromkeys(last, "head") if float_head else {}
+    names = list(network.convolutions)
+    if not names:
+        raise InvalidError("The model has no convolution with constant weights to quantize. Use --precision fp16.")
+    for pattern in settings.keep_float:
+        matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, f"*{pattern}*")]
+        if not matches:
+            raise InvalidError(
+                f"--keep-float {pattern!r} matches no convolution. Their names run from {names[0]} to {names[-1]}, "
+                "and a build's report lists them all."
+            )
+        reasons |= dict.fromkeys(matches, "pinned")
+    reasons |= dict.fromkeys(stem, "stem")
+    return reasons
+
+
+def _float_stem(network: Network) -> set[str]:
+    return network.stem() if network.share(network.stem()) <= _FLOAT_ENDS_SHARE else set()
+
+
+def _histograms(
+    network: Network,
+    spec: ModelSpec,
+    placement: Placement,
+    photos: PhotoSet,
+    stored: Cache,
+    progress: Callable[[float], None],
+) -> dict[str, Histogram]:
+    tensors = sorted(placement.rounded)
+
+    def observed() -> Arrays:
+        found = collect_histograms(network, spec, tensors, photos.calibration, progress).values()
+        return {"counts": np.array([item.counts for item in found]), "peaks": np.array([item.peak for item in found])}
+
+    arrays = stored.get("histograms", "", observed)
+    return dict(zip(tensors, map(Histogram, arrays["counts"], arrays["peaks"].tolist()), strict=True))
+
+
+def _by_group(placement: Placement, histograms: Mapping[str, Histogram]) -> dict[tuple[str, ...], Histogram]:
+    return {
+        group: reduce(add, (histograms[tensor] for tensor in group if tensor in histograms))
+        for group in placement.groups
+    }
+
+
+def _describe(
+    network: Network, name: str, reason: FloatReason | None, tuning: Tuning, peaks: Mapping[str, float]
+) -> Layer:
+    layer = network.convolutions[name]
+    return Layer(
+        name=name,
+        precision="float" if reason else "int8",
+        reason=reason,
+        multiply_adds=layer.multiply_adds,
+        input_channels=layer.weights.shape[1] * layer.groups,
+        output_channels=len(layer.weights),
+        groups=layer.groups,
+        input_range=None if reason else tuning.ranges[layer.input],
+        input_peak=peaks.get(layer.input),
+        sensitivity=estimated_loss(network, {name}, tuning.costs) if tuning.costs and reason != "stem" else None,
+    )

@@ -20,7 +20,7 @@ def choose_range(histogram: Histogram, method: Method) -> float:
     return min(_METHODS[method](histogram), histogram.peak)
 
 
-def squared_errors(counts: NDArray[np.float64]) -> NDArray[np.float64]:
+def _squared_errors(counts: NDArray[np.float64]) -> NDArray[np.float64]:
     """For each of `CENTRES` as the range, the sum of squared errors from rounding and from clipping."""
     count, first, second = (np.cumsum((counts * CENTRES**power)[::-1])[::-1] for power in range(3))
     clipping = (second - 2 * CENTRES * first + CENTRES**2 * count).clip(0)
@@ -32,7 +32,7 @@ def squared_errors(counts: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def _least_squared_error(histogram: Histogram) -> float:
-    return float(CENTRES[squared_errors(histogram.counts).argmin()])
+    return float(CENTRES[_squared_errors(histogram.counts).argmin()])
 
 
 def _percentile(histogram: Histogram) -> float:

@@ -8,6 +8,7 @@ from calibration.agreement import DEFAULT_MAX_LOSS
 from detection.spec import Record
 
 Method = Literal["mse", "entropy", "percentile", "max"]
+FloatReason = Literal["stem", "head", "pinned", "sensitive", "model"]
 
 
 class Settings(Record):
@@ -15,7 +16,7 @@ class Settings(Record):
 
     method: Method = "mse"
     search: bool = True
-    """Tune the rounding, and keep the most sensitive layers in float. Without it, the ranges alone decide."""
+    """Tune ranges and weights for the boxes, and keep sensitive layers in float. Without it, histograms decide."""
     keep_float: tuple[str, ...] = ()
     """Shell-style patterns, or parts of names, of convolutions to leave in float."""
     max_loss: float = Field(DEFAULT_MAX_LOSS, ge=0)
@@ -29,8 +30,8 @@ class Layer(Record):
 
     name: str
     precision: Literal["int8", "float"]
-    reason: Literal["stem", "head", "pinned", "sensitive", "unsupported"] | None = None
-    """Why it is in float."""
+    reason: FloatReason | None = None
+    """Why it is in float. `model`: the file came with Q/DQ nodes, but none for this layer."""
     multiply_adds: int
     input_channels: int
     output_channels: int
