@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, ValidationError
 
 from detection.errors import InvalidError
 from detection.labels import read_labels
@@ -66,7 +66,7 @@ def read_annotations(source: Path, photos: Sequence[Path], labels: Sequence[str]
         raise InvalidError(
             f"The classes in {source} ({unknown}) are not the model's ({', '.join(map(repr, labels[:8]))}). "
             "Classes are matched by name: build with --labels FILE to name the model's."
-            if unknown
+            if unknown and found
             else f"{source} labels no object in any of the {len(photos)} photos. Photos are matched by file name."
         )
     if unknown:
@@ -113,7 +113,7 @@ class _Category(_Entry):
 class _Object(_Entry):
     image_id: str
     category_id: str
-    bbox: tuple[float, float, float, float]
+    bbox: tuple[float, float, NonNegativeFloat, NonNegativeFloat]
     iscrowd: bool | None = False
 
 
@@ -229,10 +229,14 @@ def _pair(photos: Sequence[Path], names: Sequence[str], *, with_suffix: bool) ->
         }
         for (photo, index), depth in likeness.items():
             others = [likeness[photo, other] for other in named[key] if other != index]
-            if depth < max([*others, *(likeness[rival, index] for rival in rivals)]):
+            others += [likeness[rival, index] for rival in rivals if rival != photo]
+            if depth < max(others, default=0):
                 continue
             if depth in others:
-                raise InvalidError(f"{photo} fits more than one entry of the annotations. Keep one with its name.")
+                raise InvalidError(
+                    f"It is ambiguous whether {names[index]} in the annotations is {photo}, as others have the same "
+                    "file name. Give each photo its own name, or the annotations the photos' folders."
+                )
             pairs[photo] = index
     return pairs
 

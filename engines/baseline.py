@@ -36,7 +36,7 @@ def float_detections(
     with suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
         return _load(path)
     with closing(CpuEngine(Session(serialized), spec)) as engine:
-        found = [seen.detections for seen in Detector(engine, spec, keep_jpeg=False).all(files, options, progress)]
+        found = Detector(engine, spec, keep_jpeg=False).all(files, options, progress)
     file = io.BytesIO()
     np.savez(file, rows=np.concatenate([d.rows for d in found]), counts=[len(d.rows) for d in found])
     store.write(path, file.getvalue())

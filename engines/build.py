@@ -1,6 +1,5 @@
 """An ONNX file and photos in, a checked engine in the store out."""
 
-import json
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calibration.quantize import Quantized, keep_quantized, quantize
+from calibration.quantize import RANGES_DONE, Quantized, keep_quantized, quantize
 from calibration.report import Settings
 from detection.fingerprint import Fingerprint, take_fingerprint, traits_of
 from detection.images import decode_image
@@ -33,7 +32,7 @@ from engines.report import Report
 from engines.report.page import render_page
 from engines.running import Detector, read_image
 from engines.runtime.protocol import Backend
-from engines.store import FACTORS, GRAPH, REPORT, REPORT_PAGE, SOURCE, Store
+from engines.store import GRAPH, REPORT, REPORT_PAGE, SOURCE, Store
 from engines.store.durable import explained
 
 
@@ -91,7 +90,7 @@ def _build(order: Order, store: Store, backend: Backend, tracker: Tracker) -> Ma
     baseline = float_detections(
         store, inspection.reference, inspection.spec, exam.files, exam.options, tracker.part(0.3, 1)
     )
-    gate.require_objects(exam, baseline, inspection.spec.labels)
+    gate.require_fair(exam, baseline, inspection.spec.labels)
 
     tracker.begin("rewrite")
     samples = [letterbox(decode_image(read_image(file)), inspection.spec) for file in exam.files[:PROOF_IMAGES]]
@@ -109,12 +108,11 @@ def _build(order: Order, store: Store, backend: Backend, tracker: Tracker) -> Ma
     tracker.begin("check")
     with closing(backend.load(plan.data, spec)) as engine:
         detector = Detector(engine, spec, backend.decodes_jpeg)
-        seen = detector.all(exam.files, exam.options, tracker.part(0, 0.8))
-        found = [result.detections for result in seen]
+        found = detector.all(exam.files, exam.options, tracker.part(0, 0.8))
         probes, probe_files = make_probes(detector, exam.files, found)
         latency = measure_latency(detector, exam.files)
-    check = gate.measure(exam, baseline, seen, spec.labels, order.max_loss)
-    verdict = gate.judge(check, baseline, seen, gate.remedy_for(options, precision, calibrated=order.calibrating))
+    check = gate.measure(exam, baseline, found, spec.labels, order.max_loss)
+    verdict = gate.judge(check, baseline, found, gate.remedy_for(options, precision, calibrated=order.calibrating))
     fingerprint = _fingerprint(exam, found)
 
     tracker.begin("store")
@@ -148,11 +146,9 @@ def _build(order: Order, store: Store, backend: Backend, tracker: Tracker) -> Ma
         seconds=tracker.seconds(),
         notes=tuple(tracker.notes),
     )
-    factors = {name: values.tolist() for name, values in quantized.factors.items()} if quantized else {}
     files = {
         SOURCE: order.source,
         GRAPH: graph.SerializeToString(),
-        FACTORS: json.dumps(factors).encode(),
         REPORT: report.model_dump_json(indent=1).encode(),
         REPORT_PAGE: render_page(report).encode(),
     }
@@ -169,7 +165,15 @@ def _quantize(order: Order, rewritten: Rewritten, store: Store, tracker: Tracker
     settings = Settings(
         method=options.range_method, search=options.search, keep_float=options.keep_float, max_loss=order.max_loss
     )
-    quantized = quantize(rewritten.graph, rewritten.spec, order.photos, settings, store.ranges, tracker.advance)
+
+    def progress(fraction: float) -> None:
+        if fraction <= RANGES_DONE:
+            tracker.advance(fraction / RANGES_DONE)
+        else:
+            tracker.begin("quantize")
+            tracker.advance((fraction - RANGES_DONE) / (1 - RANGES_DONE))
+
+    quantized = quantize(rewritten.graph, rewritten.spec, order.photos, settings, store.ranges, progress)
     tracker.begin("quantize")
     if quantized.report.cached:
         tracker.note("Calibration is skipped: the store has its result for these weights and photos.")

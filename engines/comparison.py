@@ -23,7 +23,7 @@ from engines.manifest import Manifest
 from engines.options import BuildOptions
 from engines.running import ImageFile, read_image
 from engines.runtime.protocol import Backend, Progress
-from engines.store import FACTORS, GRAPH, REPORT, SOURCE, Store
+from engines.store import GRAPH, REPORT, SOURCE, Store
 
 _EDGE_INPUTS = ("black", "white", "noise")
 _ACTIVATIONS = frozenset({"Sigmoid", "Mul", "Relu", "LeakyRelu", "PRelu", "HardSwish", "HardSigmoid", "Clip", "Mish"})
@@ -86,7 +86,6 @@ def compare(
     reference = _float_graph(store, manifest)
     present = Index(graph).producer
     layers = {tensor: layer for tensor, layer in _layer_outputs(reference) if tensor in present}
-    factors = {name: np.float32(values) for name, values in json.loads(store.read(manifest.id, FACTORS)).items()}
 
     kinds = ["photos"] * len(photos) + list(_EDGE_INPUTS)
     ours, theirs = tee(_inputs(photos, manifest.spec))
@@ -95,8 +94,7 @@ def compare(
     tallies: dict[str, dict[str, _Tally]] = defaultdict(lambda: defaultdict(_Tally))
     for done, (kind, before, after) in enumerate(zip(kinds, expected, found, strict=True), 1):
         for tensor, layer in layers.items():
-            factor = np.reshape(factors.get(tensor, np.float32(1)), (-1, 1, 1))
-            tallies[kind][layer].add(before[tensor], after[tensor] / factor)
+            tallies[kind][layer].add(before[tensor], after[tensor])
         progress(done / len(kinds))
     return [_summary(kind, [tally.result(name) for name, tally in each.items()]) for kind, each in tallies.items()]
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from calibration.agreement import CHECK_OPTIONS
 from calibration.photos import PhotoSet
-from detection.annotations import Annotations, read_annotations
+from detection.annotations import read_annotations
 from detection.errors import InvalidError
 from detection.results import Options
+from detection.scoring import Truth
 from engines.names import content_id
 from engines.probes import PROBE_OPTIONS
 from engines.running import ImageFile
@@ -27,7 +28,9 @@ class Exam:
     synthetic: bool = False
     held_out: int = 0
     """How many of the files calibration does not see."""
-    annotations: Annotations | None = None
+    truths: Sequence[Truth] | None = None
+    """Each file's annotated objects, if annotations were given."""
+    notes: tuple[str, ...] = ()
 
 
 def set_exam(photos: PhotoSet | None, annotations: Path | None, labels: Sequence[str], *, calibrating: bool) -> Exam:
@@ -36,12 +39,14 @@ def set_exam(photos: PhotoSet | None, annotations: Path | None, labels: Sequence
         if annotations is not None:
             raise InvalidError("Annotations need their photos. Name their folder with --calibration.")
         return Exam(synthetic_images(), PROBE_OPTIONS, "synthetic", synthetic=True)
-    chosen, options, truth = list(photos.check), CHECK_OPTIONS, None
+    chosen, options, key, truths = list(photos.check), CHECK_OPTIONS, photos.key, None
+    notes = photos.report.warnings
     if annotations is not None:
         candidates = dict.fromkeys((*photos.check, *photos.calibration[::-1]))
-        truth = read_annotations(annotations, [photo.path for photo in candidates], labels)
-        chosen = [photo for photo in candidates if photo.path in truth.photos][: len(photos.check)]
-        options = replace(CHECK_OPTIONS, conf=_SCORING_CONF)
-    key = content_id(photos.key, truth and tuple(repr(truth.photos[photo.path]) for photo in chosen))
+        known = read_annotations(annotations, [photo.path for photo in candidates], labels)
+        chosen = [photo for photo in candidates if photo.path in known.photos][: len(photos.check)]
+        truths = [known.truth(photo.path, *photo.pixels().shape[1::-1]) for photo in chosen]
+        key = content_id(photos.key, tuple((photo.digest, known.photos[photo.path].rows) for photo in chosen))
+        options, notes = replace(CHECK_OPTIONS, conf=_SCORING_CONF), notes + known.notes
     held_out = len(set(chosen) - set(photos.calibration if calibrating else ()))
-    return Exam([photo.path for photo in chosen], options, key, held_out=held_out, annotations=truth)
+    return Exam([photo.path for photo in chosen], options, key, held_out=held_out, truths=truths, notes=notes)

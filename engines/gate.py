@@ -1,19 +1,16 @@
 """Decides whether an engine is accurate enough to serve, by comparing it with the user's untouched model."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from calibration.agreement import CHECK_OPTIONS, DEFAULT_MAX_LOSS, Agreement, measure_agreement
-from detection.annotations import Annotations
 from detection.errors import InvalidError
 from detection.results import Detections
-from detection.scoring import score
+from detection.scoring import Truth, score
 from detection.spec import Record
 from engines.exam import Exam
 from engines.manifest import Verdict
 from engines.options import BuildOptions
 from engines.probes import gross_difference
-from engines.running import Seen
 
 _MAX_DRIFT = 0.05
 """mAP cannot see scores that all sink together, yet that breaks every threshold. A higher --max-loss raises this."""
@@ -42,32 +39,36 @@ class Check(Record):
     accuracy: TrueAccuracy | None = None
 
 
-def require_objects(exam: Exam, baseline: Sequence[Detections], labels: Sequence[str]) -> None:
-    """Refuses, before any slow work, photos in which the float model finds nothing."""
+def require_fair(exam: Exam, baseline: Sequence[Detections], labels: Sequence[str]) -> None:
+    """Refuses, before any slow work, photos or annotations that could not tell a good engine from a blind one."""
     if not exam.synthetic:
         measure_agreement(_confident(baseline), _confident(baseline), labels)
+    if exam.truths and (map50 := score(baseline, exam.truths).map50) < _LEAST_MAP50:
+        raise InvalidError(
+            f"The float model itself scores only {100 * map50:.1f} mAP50 against these annotations, so they "
+            "cannot judge an engine. Check that their classes and photos are the right ones, or leave them out."
+        )
 
 
 def measure(
-    exam: Exam, baseline: Sequence[Detections], seen: Sequence[Seen], labels: Sequence[str], max_loss: float
+    exam: Exam, baseline: Sequence[Detections], found: Sequence[Detections], labels: Sequence[str], max_loss: float
 ) -> Check:
     """Compares the engine's results with the float model's, and both with the annotations if there are any."""
-    found = [result.detections for result in seen]
     return Check(
         images=len(exam.files),
         held_out=exam.held_out,
         synthetic=exam.synthetic,
         max_loss=max_loss,
         agreement=None if exam.synthetic else measure_agreement(_confident(baseline), _confident(found), labels),
-        accuracy=_true_accuracy(exam, exam.annotations, baseline, seen) if exam.annotations else None,
+        accuracy=_true_accuracy(exam.truths, baseline, found) if exam.truths else None,
     )
 
 
-def judge(check: Check, baseline: Sequence[Detections], seen: Sequence[Seen], remedy: str) -> Verdict:
+def judge(check: Check, baseline: Sequence[Detections], found: Sequence[Detections], remedy: str) -> Verdict:
     """Passes or rejects, in words that give the evidence. `remedy` ends a rejection."""
     agreement = check.agreement
     if agreement is None:
-        return _judge_synthetic(baseline, seen, remedy)
+        return _judge_synthetic(baseline, found, remedy)
     if check.accuracy is None:
         loss = agreement.loss
         amount = f"an estimated {loss:.2f} points of mAP50-95 against the float model"
@@ -107,30 +108,23 @@ def remedy_for(options: BuildOptions, precision: str, *, calibrated: bool) -> st
     return f"Try {', or '.join(steps)}."
 
 
-def _judge_synthetic(baseline: Sequence[Detections], seen: Sequence[Seen], remedy: str) -> Verdict:
-    fault = gross_difference([d.rows for d in baseline], [result.detections.rows for result in seen])
+def _judge_synthetic(baseline: Sequence[Detections], found: Sequence[Detections], remedy: str) -> Verdict:
+    fault = gross_difference([d.rows for d in baseline], [d.rows for d in found])
     if fault is not None:
         return Verdict(passed=False, message=f"It differs from the float model on drawn images. {fault} {remedy}")
     objects = sum(int((detections.scores > 0.25).sum()) for detections in baseline)
     return Verdict(
         passed=True,
-        message=f"Accuracy was not measured, as no photos were given. It agrees with the float model on {len(seen)} "
+        message=f"Accuracy was not measured, as no photos were given. It agrees with the float model on {len(found)} "
         f"drawn images, in which that finds {objects or 'no'} objects. This shows that it runs, and little more: "
         "add --calibration DIR to check it on your photos.",
     )
 
 
 def _true_accuracy(
-    exam: Exam, annotations: Annotations, baseline: Sequence[Detections], seen: Sequence[Seen]
+    truths: Sequence[Truth], baseline: Sequence[Detections], found: Sequence[Detections]
 ) -> TrueAccuracy:
-    paths = [file for file in exam.files if isinstance(file, Path)]
-    truths = [annotations.truth(path, result.width, result.height) for path, result in zip(paths, seen, strict=True)]
-    before, after = score(baseline, truths), score([result.detections for result in seen], truths)
-    if before.map50 < _LEAST_MAP50:
-        raise InvalidError(
-            f"The float model itself scores only {100 * before.map50:.1f} mAP50 against these annotations, so they "
-            "cannot judge an engine. Check that their classes and photos are the right ones, or leave them out."
-        )
+    before, after = score(baseline, truths), score(found, truths)
     return TrueAccuracy(
         float_map50_95=before.map50_95,
         engine_map50_95=after.map50_95,

@@ -53,9 +53,8 @@ def read_order(
     photos = None
     if folder is not None:
         photos = scan_photos(folder, minimum=MIN_PHOTOS if calibrating else 1, progress=tracker.part(0, 0.3))
-        tracker.note(*photos.report.warnings)
     exam = set_exam(photos, annotations, inspection.spec.labels, calibrating=calibrating)
-    tracker.note(*(exam.annotations.notes if exam.annotations else ()))
+    tracker.note(*exam.notes)
     if options.keep_float and not calibrating:
         tracker.note("--keep-float has no effect, since this build does not calibrate.")
     max_loss = DEFAULT_MAX_LOSS if options.max_loss is None else options.max_loss

@@ -43,5 +43,4 @@ def ensure_plan(store: Store, backend: Backend, manifest: Manifest, progress: Pr
 
 def plan_options(store: Store, backend: Backend, precision: Precision, max_batch: int, level: int) -> PlanOptions:
     """The options with the store's timing cache for this card and TensorRT version."""
-    store.timing.mkdir(exist_ok=True)
     return PlanOptions(precision, max_batch, level, store.timing / f"{content_id(backend.target)}.cache")

@@ -62,7 +62,7 @@ def make_probes(
     small = [picture_from_file(read_image(photos[index]), detector.spec, keep_jpeg=False).pixels() for index in best]
     files = {f"probes/{n}.jpg": simplejpeg.encode_jpeg(pixels, quality=90) for n, pixels in enumerate(small)}
     results = detector.all(list(files.values()), PROBE_OPTIONS)
-    rows = (seen.detections.rows[:_ROWS_KEPT].astype(float).round(3).tolist() for seen in results)
+    rows = (result.rows[:_ROWS_KEPT].astype(float).round(3).tolist() for result in results)
     return tuple(Probe(file=file, rows=kept) for file, kept in zip(files, rows, strict=True)), files
 
 

@@ -10,8 +10,8 @@ Stage = Literal["inspect", "rewrite", "calibrate", "quantize", "build", "check",
 _SHARES: dict[Stage, float] = {
     "inspect": 0.1,
     "rewrite": 0.02,
-    "calibrate": 0.25,
-    "quantize": 0.25,
+    "calibrate": 0.18,
+    "quantize": 0.32,
     "build": 0.3,
     "check": 0.07,
     "store": 0.01,
@@ -44,10 +44,11 @@ class Tracker:
         self._starts: dict[Stage, float] = {}
 
     def begin(self, stage: Stage) -> None:
-        """Ends the stage before."""
-        self._stage, self._fraction = stage, 0.0
-        self._starts.setdefault(stage, perf_counter())
-        self._tell()
+        """Ends the stage before, unless this one has begun already."""
+        if stage not in self._starts:
+            self._stage, self._fraction = stage, 0.0
+            self._starts[stage] = perf_counter()
+            self._tell()
 
     def advance(self, fraction: float) -> None:
         """Never moves the bar back."""

@@ -47,13 +47,15 @@ class Detector:
                     found = next(results)
                     yield Seen(picture.width, picture.height, found) if isinstance(found, Detections) else found
 
-    def all(self, files: Sequence[ImageFile], options: Options, progress: Progress = lambda _: None) -> list[Seen]:
-        """The results for files that are known to be good."""
+    def all(
+        self, files: Sequence[ImageFile], options: Options, progress: Progress = lambda _: None
+    ) -> list[Detections]:
+        """The detections in files that are known to be good."""
         results = []
         for file, seen in zip(files, self.each(files, options), strict=True):
             if isinstance(seen, TrtserveError):
                 raise InvalidError(f"{file if isinstance(file, Path) else 'An image'} could not be run. {seen}")
-            results.append(seen)
+            results.append(seen.detections)
             progress(len(results) / len(files))
         return results
 

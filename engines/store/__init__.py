@@ -4,20 +4,10 @@ import os
 from pathlib import Path
 
 from engines.store.durable import DiskFullError, StoreError
-from engines.store.engines import FACTORS, GRAPH, REPORT, REPORT_PAGE, SOURCE
+from engines.store.engines import GRAPH, REPORT, REPORT_PAGE, SOURCE
 from engines.store.models import Store
 
-__all__ = [
-    "FACTORS",
-    "GRAPH",
-    "REPORT",
-    "REPORT_PAGE",
-    "SOURCE",
-    "DiskFullError",
-    "Store",
-    "StoreError",
-    "default_store",
-]
+__all__ = ["GRAPH", "REPORT", "REPORT_PAGE", "SOURCE", "DiskFullError", "Store", "StoreError", "default_store"]
 
 
 def default_store() -> Path:

@@ -12,7 +12,6 @@ from engines.store.folder import StoreFolder
 
 SOURCE = "source.onnx"
 GRAPH = "graph.onnx"
-FACTORS = "factors.json"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
 _MANIFEST = "manifest.json"

@@ -1,7 +1,7 @@
 """The store as a folder: its format version, locks and atomic writes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,10 +35,13 @@ class StoreFolder:
         marker = self.root / "store.json"
         with explained(self.root):
             if not marker.exists():
-                for folder in (self._engines, self.datasets, self.jobs, self.ranges, self.references, self.timing):
-                    folder.mkdir(parents=True, exist_ok=True)
+                self.root.mkdir(parents=True, exist_ok=True)
                 self.write(marker, _Marker(format=FORMAT).model_dump_json().encode())
         self._check_format(self._read_record(marker, _Marker, "Restore it from a backup.").format, "The store")
+        # Copying often drops empty folders, and a store that is mounted read-only can serve without them.
+        with suppress(OSError):
+            for folder in (self._engines, self.datasets, self.jobs, self.ranges, self.references, self.timing):
+                folder.mkdir(exist_ok=True)
 
     def dataset_path(self, name: str) -> Path:
         """Where the dataset of this name is, or would be."""

@@ -18,6 +18,7 @@ from engines.running import Seen, read_image
 from service.cli.inputs import images_in, loaded
 from service.cli.options import BackendOption, ImagesArgument, JsonOption, NameArgument, StoreOption, open_store
 from service.cli.terminal import progress_bar, say, show, show_table
+from service.records import result_record
 
 _CONF = typer.Option(help="Keep scores above this.")
 _IOU = typer.Option(help="Suppress boxes that overlap a better one by more than this.")
@@ -55,7 +56,7 @@ def detect(
                 failures += 1
                 print(json.dumps({"filename": str(file), "error": str(seen)}))
                 continue
-            line = {"filename": str(file), **_result(seen, labels)}
+            line = {"filename": str(file), **result_record(seen.detections, seen.width, seen.height, labels)}
             if folder is not None:
                 line["drawing"] = str(_draw(file, seen, labels, folder))
             print(json.dumps(line))
@@ -102,19 +103,6 @@ def _class_ids(text: str, labels: Sequence[str]) -> frozenset[int]:
         return frozenset(known[part.strip()] for part in text.split(","))
     except KeyError as error:
         raise InvalidError(f"The model has no class {error}. It has {', '.join(labels)}.") from None
-
-
-def _result(seen: Seen, labels: Sequence[str]) -> dict[str, Any]:
-    detections = [
-        {"box": [round(side, 2) for side in box], "score": round(score, 4), "class_id": int(c), "label": labels[int(c)]}
-        for *box, score, c in seen.detections.rows.tolist()
-    ]
-    return {
-        "width": seen.width,
-        "height": seen.height,
-        "truncated": seen.detections.truncated,
-        "detections": detections,
-    }
 
 
 def _draw(file: Path, seen: Seen, labels: Sequence[str], folder: Path) -> Path:

@@ -85,6 +85,8 @@ def remove(
 ) -> None:
     """Delete an engine that is not active."""
     opened = open_store(store)
+    if not model and name in opened.models() and not opened.has_engine(name):
+        raise ConflictError(f"{name} is a model. Add --model to stop serving it, or give an engine's id.")
     (opened.remove_model if model else opened.remove_engine)(name)
     show(f"Removed {'model' if model else 'engine'} {name}.")
 

@@ -44,7 +44,7 @@ def images_in(paths: Sequence[Path]) -> list[Path]:
         if not found:
             raise InvalidError(f"There are no image files in {path}.")
         files += found
-    return files
+    return list(dict.fromkeys(files))
 
 
 @contextmanager

@@ -1,0 +1,18 @@
+import numpy as np
+
+from detection.drawing import draw
+from detection.results import Detections
+
+
+def test_boxes_are_drawn_on_a_copy_in_each_class_colour():
+    pixels = np.zeros((200, 300, 3), np.uint8)
+    rows = np.array([[20, 50, 120, 150, 0.9, 0], [160, 50, 280, 150, 0.5, 1]], np.float32)
+    drawn = np.asarray(draw(pixels, Detections(rows), ("cat", "人")))
+    assert not pixels.any() and not drawn[100, 70].any()
+    assert drawn[100, 20].any() and drawn[100, 160].any()
+    assert (drawn[100, 20] != drawn[100, 160]).any()
+
+
+def test_an_empty_box_on_a_single_pixel_is_drawn():
+    rows = np.array([[0, 0, 0, 0, 0.9, 0]], np.float32)
+    assert np.asarray(draw(np.zeros((1, 1, 3), np.uint8), Detections(rows), ("cat",))).any()
