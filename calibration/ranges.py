@@ -42,7 +42,7 @@ def _percentile(histogram: Histogram) -> float:
 
 def _entropy(histogram: Histogram) -> float:
     """The range whose INT8 distribution has the least Kullback-Leibler divergence from the float one."""
-    edges = np.linspace(0, histogram.peak, _ENTROPY_BINS + 1)
+    edges = np.linspace(0, EDGES[np.flatnonzero(histogram.counts)[-1] + 1], _ENTROPY_BINS + 1)
     counts = np.diff(np.interp(edges, EDGES, np.concatenate([[0], np.cumsum(histogram.counts)])))
     # A spike at zero survives any range, and would otherwise decide the result.
     counts[0] = counts[1]

@@ -1,0 +1,85 @@
+"""The table's columns and rows: the models, and the ways to quantize them."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from calibration.network import Network
+from calibration.photos import PhotoSet
+from calibration.report import Settings
+from detection.letterbox import letterbox
+from detection.results import Options
+from detection.spec import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """`options` are those with which its makers measure mAP."""
+
+    title: str
+    file: str
+    options: Options
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """Without `settings`, ONNX Runtime does the quantizing."""
+
+    title: str
+    settings: Settings | None
+    photos: int = 600
+
+
+MODELS = {
+    "yolov8n": Model("YOLOv8n", "yolov8n.onnx", Options(conf=0.001, iou=0.7, multi_label=True)),
+    "yolov5n": Model("YOLOv5n", "yolov5n_fp16.onnx", Options(conf=0.001, iou=0.65, multi_label=True)),
+    "yolox_nano": Model("YOLOX-Nano", "yolox_nano.onnx", Options(conf=0.001, iou=0.65)),
+}
+RECIPES = {
+    "default": Recipe("**Defaults**, 600 photos", Settings()),
+    "500": Recipe("Defaults, 500 photos", Settings(), 500),
+    "100": Recipe("Defaults, 100 photos", Settings(), 100),
+    "mse": Recipe("No search, `mse`", Settings(search=False)),
+    "entropy": Recipe("No search, `entropy`", Settings(search=False, method="entropy")),
+    "percentile": Recipe("No search, `percentile`", Settings(search=False, method="percentile")),
+    "max": Recipe("No search, `max`", Settings(search=False, method="max")),
+    "onnxruntime": Recipe("ONNX Runtime's `quantize_static`", None),
+}
+
+
+def quantize_with_onnxruntime(graph: onnx.ModelProto, spec: ModelSpec, photos: PhotoSet) -> onnx.ModelProto:
+    """The same graph and photos, in the form that TensorRT takes, with the stem and last convolutions in float.
+
+    Ranges come from its default calibrator, MinMax. Its others keep every activation of every photo in memory.
+    """
+    # Imported late, so that calibration.sessions has turned its telemetry off.
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    network = Network(graph)
+    batches = ({network.input: letterbox(photo.pixels(), spec)[None]} for photo in photos.calibration)
+
+    class Reader:
+        def get_next(self) -> object:
+            return next(batches, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(graph, source)
+        quantize_static(
+            source,
+            target,
+            Reader(),
+            op_types_to_quantize=["Conv"],
+            nodes_to_exclude=sorted(network.stem() | network.last()),
+            per_channel=True,
+            activation_type=QuantType.QInt8,
+            weight_type=QuantType.QInt8,
+            extra_options={
+                "ActivationSymmetric": True,
+                "QuantizeBias": False,
+                "OpTypesToExcludeOutputQuantization": ["Conv"],
+            },
+        )
+        return onnx.load(target)
