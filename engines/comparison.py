@@ -29,8 +29,8 @@ _EDGE_INPUTS = ("black", "white", "noise")
 _ACTIVATIONS = frozenset({"Sigmoid", "Mul", "Relu", "LeakyRelu", "PRelu", "HardSwish", "HardSigmoid", "Clip", "Mish"})
 _LIMIT_DB = 150.0
 """Stands for no error at all, since JSON has no infinity. Its negative stands for values that are not finite."""
-_ROUNDING_DB = 30.0
-"""One INT8 rounding of a typical activation leaves about this much."""
+_ROUNDING_DB = 25.0
+"""A sound first INT8 layer is a few decibels above this."""
 _DOUBLED_DB = 6.0
 
 

@@ -16,6 +16,8 @@ from engines.running import ImageFile
 from engines.synthetic import synthetic_images
 
 _SCORING_CONF = 0.001
+_SCORED_PHOTOS = 300
+"""Fewer are too noisy to judge by: a true loss of 0.5 points read as 0.1 to 1.0 on sets of 100."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ def set_exam(photos: PhotoSet | None, annotations: Path | None, labels: Sequence
     if annotations is not None:
         candidates = dict.fromkeys((*photos.check, *photos.calibration[::-1]))
         known = read_annotations(annotations, [photo.path for photo in candidates], labels)
-        chosen = [photo for photo in candidates if photo.path in known.photos][: len(photos.check)]
+        chosen = [photo for photo in candidates if photo.path in known.photos][:_SCORED_PHOTOS]
         truths = [known.truth(photo.path, *photo.pixels().shape[1::-1]) for photo in chosen]
         key = content_id(photos.key, tuple((photo.digest, known.photos[photo.path].rows) for photo in chosen))
         options, notes = replace(CHECK_OPTIONS, conf=_SCORING_CONF), notes + known.notes

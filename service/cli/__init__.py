@@ -20,6 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 for _command in (demo, serve, build, inspect, detect, evaluate, compare, bench, doctor):
     app.command()(_command)

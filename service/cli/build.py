@@ -40,7 +40,7 @@ def build(
     *,
     request: BuildRequest,
 ) -> None:
-    """Build an engine, check it against the float model, and activate it if it passes."""
+    """Build and check an engine, and activate it if it passes."""
     opened = open_store(store)
     built = _build_with_progress(opened, backend, model, request)
     if as_json:
@@ -67,7 +67,7 @@ def inspect(
     store: StoreOption = None,
     backend: BackendOption = "auto",
 ) -> None:
-    """Show a model's layout, input and classes, and whether it can batch."""
+    """Show a model's layout, input, classes and batching."""
     from engines.graph.inspection import inspect_model
     from engines.graph.loading import load_model
     from engines.graph.rewrite import rewrite

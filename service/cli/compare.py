@@ -21,7 +21,7 @@ def compare(
     store: StoreOption = None,
     backend: BackendOption = "auto",
 ) -> None:
-    """Compare an engine with the float model layer by layer, on your images and on black, white and noise."""
+    """Compare an engine with the float model, layer by layer. Black, white and noise are added to your images."""
     from engines import comparison
 
     opened, files = open_store(store), images_in(images)

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -19,6 +18,8 @@ from service.cli.inputs import images_in, loaded
 from service.cli.options import BackendOption, ImagesArgument, JsonOption, NameArgument, StoreOption, open_store
 from service.cli.terminal import progress_bar, say, show, show_table
 from service.records import result_record
+from service.wire import ServedModel
+from service.worker.wanted import Wanted, options_for
 
 _CONF = typer.Option(help="Keep scores above this.")
 _IOU = typer.Option(help="Suppress boxes that overlap a better one by more than this.")
@@ -43,12 +44,18 @@ def detect(
 ) -> None:
     """Print one line of JSON for each image. Thresholds default to the model's."""
     opened, files = open_store(store), images_in(images)
-    manifest, model = opened.resolve(name), opened.models().get(name)
+    manifest = opened.resolve(name)
     labels = manifest.spec.labels
-    asked: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic}
-    asked |= {"multi_label": multi_label, "classes": _class_ids(classes, labels) if classes else None}
-    defaults = (model.defaults if model else Thresholds()).options()
-    options = replace(defaults, **{key: value for key, value in asked.items() if value is not None})
+    stored = opened.models().get(name)
+    model = ServedModel(
+        name=name,
+        engine=manifest.id,
+        precision=manifest.precision,
+        backend=manifest.backend,
+        spec=manifest.spec,
+        defaults=stored.defaults if stored else Thresholds(),
+    )
+    options = options_for(Wanted(conf, iou, max_det, (classes,) if classes else None, agnostic, multi_label), model)
     failures = 0
     with loaded(opened, backend, manifest) as detector:
         for file, seen in zip(files, detector.each(files, options), strict=True):
@@ -95,14 +102,6 @@ def evaluate(
         f"on {result.images} photos with {result.objects} objects.",
         style="bold",
     )
-
-
-def _class_ids(text: str, labels: Sequence[str]) -> frozenset[int]:
-    known = {str(index): index for index in range(len(labels))} | {label: i for i, label in enumerate(labels)}
-    try:
-        return frozenset(known[part.strip()] for part in text.split(","))
-    except KeyError as error:
-        raise InvalidError(f"The model has no class {error}. It has {', '.join(labels)}.") from None
 
 
 def _draw(file: Path, seen: Seen, labels: Sequence[str], folder: Path) -> Path:

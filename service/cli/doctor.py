@@ -9,7 +9,7 @@ from service.cli.terminal import show, show_table
 
 
 def doctor(as_json: JsonOption = False, store: StoreOption = None, backend: BackendOption = "auto") -> None:
-    """Show which parts of the GPU stack are there, and what to install."""
+    """Check the GPU stack, and say what to install."""
     from engines.runtime.diagnosis import diagnose
 
     findings, selection = diagnose(), select_backend("auto")

@@ -16,7 +16,7 @@ from engines.store import Store, default_store
 
 
 def _build_option(name: str, text: str, *flags: str, **more: Any) -> Any:
-    return typer.Option(*flags, help=text, envvar=f"TRTSERVE_{name}", rich_help_panel="Build options", **more)
+    return typer.Option(*flags, help=text, envvar=f"TRTSERVE_{name}", **more)
 
 
 ModelArgument = Annotated[str, typer.Argument(help="A path to an .onnx file, or hf://owner/repo/file.onnx.")]
