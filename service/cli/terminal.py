@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -15,7 +16,7 @@ _PIPE_WIDTH = 10_000
 
 def say(message: str, style: str = "") -> None:
     """A line on stderr."""
-    Console(stderr=True, soft_wrap=True).print(_text(message), style=style)
+    _stderr().print(_text(message), style=style, soft_wrap=True)
 
 
 def show(message: str, style: str = "") -> None:
@@ -41,11 +42,17 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, std
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[..., None]]:
     """Yields `update(fraction, title=None)`. The bar is drawn only on a terminal, and vanishes at the end."""
-    console = Console(stderr=True)
+    console = _stderr()
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(title, total=1)
         yield lambda fraction, title=None: bar.update(task, completed=fraction, description=title)
+
+
+@cache
+def _stderr() -> Console:
+    """Lines and the bar share one console, so that a line is printed above the bar and not into it."""
+    return Console(stderr=True)
 
 
 def _text(message: str) -> Text:
