@@ -1,16 +1,16 @@
 """How far each model's live images are from the photos that its engine was checked on.
 
-The workers share one small file per model, which holds the traits of the latest sampled images.
+The workers append the traits of sampled images to one small file per engine. Its last 200 are the window.
 """
 
+import os
+import struct
 import time
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-import orjson
 import simplejpeg
-from filelock import FileLock
 
 from detection import jpeg
 from detection.errors import TrtserveError
@@ -24,8 +24,8 @@ from service.metrics.exchange import Snapshot
 from service.wire import ServedModel
 from service.worker.answers import Found
 
-WINDOW = 200
-
+_RECORD = struct.Struct("<fffi")
+_WINDOW_BYTES = 200 * _RECORD.size
 _CORE_SHARE = 0.005
 _BURST_SECONDS = 1.0
 _THUMBNAIL_SIDE = 48
@@ -48,16 +48,8 @@ class DriftObserver:
         # A file that only the hardware decoder forgave, or a full disk, costs one sample.
         with suppress(TrtserveError, ValueError, OSError):
             if _fingerprint(self._store, model.engine) is not None:
-                self._remember(model, traits_of(_thumbnail(data, found), found.detections))
+                _append(_log_path(self._folder, model), traits_of(_thumbnail(data, found), found.detections))
         self._credit -= time.thread_time() - started
-
-    def _remember(self, model: ServedModel, traits: Traits) -> None:
-        path = _window_path(self._folder, model)
-        with FileLock(path.with_suffix(".lock")):
-            rows = [*_read_rows(path, model.engine), list(traits)][-WINDOW:]
-            partial = path.with_suffix(".partial")
-            partial.write_bytes(orjson.dumps({"engine": model.engine, "rows": rows}))
-            partial.replace(path)
 
 
 def drift_metrics(service: Service) -> Snapshot:
@@ -70,7 +62,7 @@ def drift_metrics(service: Service) -> Snapshot:
             continue
         if fingerprint is None:
             continue
-        images = list(map(Traits._make, _read_rows(_window_path(service.instance.folder, model), model.engine)))
+        images = _latest(_log_path(service.instance.folder, model))
         snapshot[DRIFT_SAMPLES.name][model.name,] = [len(images)]
         if distances := fingerprint.distances(images):
             snapshot[DRIFT_DISTANCE.name][model.name,] = [max(distances.values())]
@@ -93,14 +85,25 @@ def _thumbnail(data: bytes, found: Found) -> Pixels:
     return decode_image(data, max_pixels=found.width * found.height)
 
 
-def _window_path(folder: Path, model: ServedModel) -> Path:
-    return folder / f"drift-{model.name}.window"
+def _log_path(folder: Path, model: ServedModel) -> Path:
+    """Scores and class ids belong to an engine, so each has a window of its own."""
+    return folder / f"drift-{model.name}-{model.engine}.bin"
 
 
-def _read_rows(path: Path, engine: str) -> list[list[float | None]]:
-    """Scores and class ids belong to an engine, so a new one starts with an empty window."""
-    try:
-        window = orjson.loads(path.read_bytes())
-    except FileNotFoundError:
-        return []
-    return list(window["rows"]) if window["engine"] == engine else []
+def _append(path: Path, traits: Traits) -> None:
+    """Appends need no lock. One that races with the trimming is lost, which costs one sample."""
+    with path.open("ab", buffering=0) as file:
+        file.write(_RECORD.pack(*traits[:3], -1 if traits.class_id is None else traits.class_id))
+        overgrown = file.tell() > 10 * _WINDOW_BYTES
+    if overgrown:
+        trimmed = path.with_suffix(f".{os.getpid()}")
+        trimmed.write_bytes(path.read_bytes()[-_WINDOW_BYTES:])
+        trimmed.replace(path)
+
+
+def _latest(path: Path) -> list[Traits]:
+    records = _RECORD.iter_unpack(path.read_bytes()[-_WINDOW_BYTES:] if path.exists() else b"")
+    return [
+        Traits(brightness, contrast, score, None if class_id < 0 else class_id)
+        for brightness, contrast, score, class_id in records
+    ]

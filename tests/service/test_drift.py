@@ -34,7 +34,7 @@ def distance_after(server, photos, model, brightness):
     return server.metric("trtserve_drift_distance", model=model)
 
 
-def test_darkened_scenes_pass_the_alert_and_a_new_engine_starts_afresh(store, tmp_path):
+def test_darkened_scenes_pass_the_alert_and_an_engine_without_photos_has_no_figure(store):
     scenes = [Image.fromarray(draw_scene(seed).pixels) for seed in range(2000, 2070)]
     without_photos = build_engine(store, CpuBackend(), DETECTOR, BuildOptions(name="demo", max_batch=2, activate=False))
     with Server(store.root, workers=2, samples_per_second=10_000) as server:
@@ -58,7 +58,7 @@ def test_darkened_coco_photos_pass_the_alert_and_unchanged_ones_do_not(shared_da
         assert distance_after(server, map(Image.open, paths), "coco", brightness=0.3) > ALERT
 
 
-def test_sampling_keeps_to_its_share_of_a_core(demo_store, tmp_path, monkeypatch):
+def test_a_day_of_sampling_keeps_to_its_share_of_a_core_and_a_small_file(demo_store, tmp_path, monkeypatch):
     class Clock:
         """Every image takes 50 ms of CPU, as a 12-megapixel one may."""
 
@@ -77,7 +77,9 @@ def test_sampling_keeps_to_its_share_of_a_core(demo_store, tmp_path, monkeypatch
     model = ServedModel(**dict(manifest), engine=manifest.id, defaults=demo_store.model("demo").defaults)
     observe = drift.DriftObserver(demo_store, tmp_path)
     data, found = encode(Image.new("RGB", (64, 64)), "JPEG"), Found(64, 64, Detections(np.zeros((0, 6), np.float32)))
-    for _ in range(8 * 3600):
-        clock.now += 1 / 8
+    for _ in range(24 * 3600):
+        clock.now += 1
         observe(model, data, found)
-    assert clock.used / clock.now == pytest.approx(0.005, rel=0.1)
+    assert clock.used / clock.now == pytest.approx(0.005, rel=0.01)
+    (window,) = tmp_path.iterdir()
+    assert 200 * 16 <= window.stat().st_size <= 2000 * 16
