@@ -11,6 +11,8 @@ export class ApiError extends Error {
 export const credentials = {
   get: (name) => sessionStorage.getItem(`trtserve-${name}`),
   set: (name, value) => sessionStorage.setItem(`trtserve-${name}`, value.trim()),
+  /** The admin token opens the detection routes too. */
+  for: (path) => credentials.get("token") || (path.startsWith("admin/") ? null : credentials.get("key")),
 };
 
 /** Resolves to the reply's body as a Blob. This is XMLHttpRequest because fetch cannot report an upload's progress. */
@@ -19,7 +21,7 @@ export function send(method, path, { body, headers = {}, onProgress } = {}) {
     const request = new XMLHttpRequest();
     request.open(method, path);
     request.responseType = "blob";
-    const secret = credentials.get(path.startsWith("admin/") ? "token" : "key");
+    const secret = credentials.for(path);
     if (/[^\x20-\xff]/.test(secret ?? "")) throw new ApiError(401, "That has characters which no token or key has.");
     if (secret) request.setRequestHeader("Authorization", `Bearer ${secret}`);
     for (const [name, value] of Object.entries(headers)) request.setRequestHeader(name, value);

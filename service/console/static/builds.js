@@ -4,14 +4,15 @@ import { json, send } from "./api.js";
 import { act, byId, element, redraw } from "./dom.js";
 import { tarOf } from "./tar.js";
 
-const BUILDS_SHOWN = 5;
+const FINISHED_SHOWN = 3;
 const ARCHIVE = /\.(zip|tar|tgz|gz|bz2|xz)$/i;
 const STATE_CLASSES = { succeeded: "good", rejected: "bad", failed: "bad" };
 
+const isFinished = ({ state }) => state !== "queued" && state !== "running";
 const form = byId("build-form");
 const { dataset, photos } = form.elements;
 
-export function startBuilds(refresh) {
+export function startBuilds() {
   form.onsubmit = (event) => {
     event.preventDefault();
     act(form.querySelector("button"), "builds-error", async () => {
@@ -20,21 +21,25 @@ export function startBuilds(refresh) {
       } finally {
         byId("upload").hidden = true;
       }
-      await refresh();
+      await refreshBuilds();
+      byId("build-list").firstChild.scrollIntoView({ block: "nearest" });
     });
   };
 }
 
 export async function refreshBuilds() {
   const { builds } = await json("GET", "admin/builds");
-  redraw(byId("build-list"), builds.slice(-BUILDS_SHOWN).reverse().map(row));
+  const recent = builds.filter(isFinished).slice(-FINISHED_SHOWN);
+  const shown = builds.filter((build) => !isFinished(build) || recent.includes(build));
+  redraw(byId("build-list"), shown.reverse().map(row));
 }
 
 /** Not polled, since the server counts every file of every dataset. */
-export async function refreshDatasets(chosen = dataset.value) {
+export async function refreshDatasets(chosen = "") {
   const { datasets } = await json("GET", "admin/datasets");
-  const options = datasets.map(({ name, files }) => new Option(`${name} (${files} photos)`, name, false, name === chosen));
+  const options = datasets.map(({ name, files }) => new Option(`${name} (${files} photos)`, name));
   dataset.replaceChildren(new Option("None", ""), ...options);
+  dataset.value = chosen;
 }
 
 async function submit() {
@@ -63,20 +68,18 @@ function progressOf(text) {
 }
 
 function row({ id, name, state, stage, progress, engine, detail }) {
-  const unfinished = state === "queued" || state === "running";
+  const finished = isFinished({ state });
   const cancel = element("button", { id: `cancel-${id}`, ariaLabel: `Cancel the build of ${name}` }, "Cancel");
-  cancel.onclick = () =>
-    act(cancel, "builds-error", async () => {
-      await send("DELETE", `admin/builds/${id}`);
-      await refreshBuilds();
-    });
+  cancel.onclick = () => act(cancel, "engines-error", () => send("DELETE", `admin/builds/${id}`));
   const line = element(
     "div",
     { className: "row" },
-    element("span", {}, element("strong", {}, name), " ", engine && element("code", {}, engine)),
+    element("span", {}, "Build of ", element("strong", {}, name), " ", engine && element("code", {}, engine)),
     element("span", { className: STATE_CLASSES[state] ?? "" }, state === "running" ? (stage ?? state) : state),
-    unfinished && cancel,
+    !finished && cancel,
   );
-  const bar = unfinished && element("progress", { value: progress, ariaLabel: `Build of ${name}` });
-  return element("li", {}, line, bar, detail && element("p", { className: "note" }, detail));
+  const bar = !finished && element("progress", { value: progress, ariaLabel: `Build of ${name}` });
+  // An engine's verdict already stands beside the engine.
+  const explained = detail && state !== "succeeded";
+  return element("li", {}, line, bar, explained && element("p", { className: "note" }, detail));
 }

@@ -14,8 +14,9 @@ export function say(id, text) {
 
 /** Replaces a list that is polled, and keeps the keyboard's place in it: on the same button, or else on the heading. */
 export function redraw(parent, children) {
-  const same = children.length === parent.children.length && children.every((node, i) => node.isEqualNode(parent.children[i]));
-  if (same) return;
+  const old = parent.children;
+  const same = children.length === old.length && children.every((node, index) => node.isEqualNode(old[index]));
+  if (same || parent.querySelector("[aria-disabled=true]")) return;
   const focused = parent.contains(document.activeElement) && document.activeElement.id;
   parent.replaceChildren(...children);
   if (focused) (byId(focused) ?? parent.closest("section").querySelector("h2")).focus({ preventScroll: true });

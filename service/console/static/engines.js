@@ -3,19 +3,16 @@
 import { json, send } from "./api.js";
 import { act, byId, element, redraw } from "./dom.js";
 
-export async function refreshEngines(refresh) {
+export async function refreshEngines() {
   const [{ engines }, { models }] = await Promise.all([json("GET", "admin/engines"), json("GET", "admin/models")]);
   const names = [...new Set([...models, ...engines].map(({ name }) => name))].sort();
-  const groups = names.map((name) => group(name, models.find((model) => model.name === name), engines, refresh));
+  const groups = names.map((name) => group(name, models.find((model) => model.name === name), engines));
   const none = element("p", { className: "empty" }, "The store has no engines yet. Build the first one.");
   redraw(byId("engine-list"), groups.length ? groups : [none]);
 }
 
-function group(name, model, engines, refresh) {
-  const change = async (verb, options) => {
-    await send("POST", `admin/models/${encodeURIComponent(name)}/${verb}`, options);
-    await refresh();
-  };
+function group(name, model, engines) {
+  const change = (verb, options) => send("POST", `admin/models/${encodeURIComponent(name)}/${verb}`, options);
   const served = ({ id }) => id === model?.engine || model?.history.includes(id);
   const own = engines.filter((engine) => engine.name === name || served(engine)).reverse();
   const hasEarlier = own.some((engine) => engine.id !== model?.engine && served(engine));

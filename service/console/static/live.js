@@ -62,7 +62,8 @@ function quantile(buckets, share) {
 }
 
 function figure(value, unit = "") {
-  return Number.isFinite(value) ? value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 }) + unit : "–";
+  if (!Number.isFinite(value)) return "–";
+  return value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 }) + unit;
 }
 
 function drawChart(now) {
@@ -73,5 +74,6 @@ function drawChart(now) {
     return points[index - 1]?.p99 ? `L${place}` : `M${place}h0`;
   });
   byId("live-line").setAttribute("d", steps.join(""));
-  say("live-scale", peak ? `p99 over two minutes, at most ${figure(1000 * peak, " ms")}.` : "No detection requests lately.");
+  const scale = `p99 over two minutes, at most ${figure(1000 * peak, " ms")}.`;
+  say("live-scale", peak ? scale : "No detection requests lately.");
 }

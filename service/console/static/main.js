@@ -20,7 +20,7 @@ async function refreshAdmin() {
   const token = credentials.get("token");
   if (!token) return;
   try {
-    await Promise.all([refreshEngines(refresh), refreshBuilds(), byId("builds").hidden && refreshDatasets()]);
+    await Promise.all([refreshEngines(), refreshBuilds(), byId("builds").hidden && refreshDatasets()]);
     setLocked(false);
   } catch (error) {
     if (error.status !== 401) throw error;
@@ -43,7 +43,7 @@ byId("token-form").onsubmit = async (event) => {
   if (byId("locked").hidden) byId("engines-title").focus();
 };
 startPhoto(refresh);
-startBuilds(refresh);
+startBuilds();
 
 for (;;) {
   if (!document.hidden) await refresh();

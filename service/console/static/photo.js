@@ -8,6 +8,7 @@ let models = [];
 let photo = null;
 let answer = null;
 let latest = 0;
+let refused;
 
 export function startPhoto(refresh) {
   byId("photo-file").onchange = (event) => choose(event.target.files[0]);
@@ -35,7 +36,9 @@ export function startPhoto(refresh) {
 }
 
 export async function refreshModels() {
-  const before = chosenModel()?.engine;
+  const [before, secret] = [chosenModel()?.engine, credentials.for("v1/models")];
+  // Asking again every second would fill the server's log.
+  if (secret === refused) return;
   let needsKey = false;
   try {
     ({ models } = await json("GET", "v1/models"));
@@ -43,6 +46,7 @@ export async function refreshModels() {
     if (error.status !== 401) throw error;
     [models, needsKey] = [[], true];
   }
+  refused = needsKey ? secret : undefined;
   const select = byId("model");
   const name = select.value;
   const describe = (model) => `${model.name} (${model.precision}, ${model.backend})`;
@@ -108,7 +112,8 @@ function draw() {
 }
 
 function box(detection) {
-  const [left, top, right, bottom] = detection.box.map((value, i) => (100 * value) / (i % 2 ? answer.height : answer.width));
+  const sides = [answer.width, answer.height];
+  const [left, top, right, bottom] = detection.box.map((value, index) => (100 * value) / sides[index % 2]);
   const node = coloured("div", detection, element("span", {}, caption(detection)));
   node.className = `box ${top < 5 ? "top" : ""} ${left > 75 ? "right" : ""}`;
   node.style.inset = `${top}% ${100 - right}% ${100 - bottom}% ${left}%`;
@@ -122,6 +127,6 @@ function caption(detection) {
 function coloured(tag, detection, child) {
   const node = element(tag, {}, child);
   // Steps of the golden angle keep neighbouring classes far apart in hue.
-  node.style.setProperty("--colour", `hsl(${(detection.class_id * 137.5 + 50) % 360} 90% 68%)`);
+  node.style.setProperty("--colour", `hsl(${(detection.class_id * 137.5 + 50) % 360} 90% 74%)`);
   return node;
 }
