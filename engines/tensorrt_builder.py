@@ -17,6 +17,9 @@ from engines.runtime.protocol import Plan, PlanOptions, Precision, Progress
 from engines.tensorrt_inspector import fusion_from_inspector
 from engines.tensorrt_log import shared_log
 
+_WORKSPACE_BYTES = 2 << 30
+"""The default is the whole card, which a build shares with the engines that are serving."""
+
 
 def plan_for_serving(
     trt: ModuleType, graph: onnx.ModelProto, spec: ModelSpec, options: PlanOptions, progress: Progress
@@ -51,6 +54,7 @@ def _build(
 
     config = versions.create_config(trt, builder, options.precision)
     config.builder_optimization_level = options.optimization_level
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, _WORKSPACE_BYTES)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     images = network.get_input(0)
     batch, *shape = images.shape
@@ -68,10 +72,21 @@ def _build(
     if not versions.runs_here(config):
         return Plan(plan)
     runtime = trt.Runtime(log)
-    engine = log.require(runtime.deserialize_cuda_engine(plan), "load the engine that it built")
-    layers = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
-    del engine
+    layers = _layers_json(trt, runtime, plan, images.name, (1, *shape))
     return Plan(plan, fusion_from_inspector(layers, [node.name for node in graph.graph.node]))
+
+
+def _layers_json(trt: ModuleType, runtime: Any, plan: bytes, input_name: str, shape: tuple[int, ...]) -> str:
+    """The inspector names tensors' types only when it has a context whose shapes are set."""
+    log = shared_log(trt)
+    engine = log.require(runtime.deserialize_cuda_engine(plan), "load the engine that it built")
+    context = log.require(engine.create_execution_context(), "make an execution context")
+    log.require(context.set_input_shape(input_name, shape), "take one image")
+    inspector = engine.create_engine_inspector()
+    inspector.execution_context = context
+    text: str = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+    del inspector, context
+    return text
 
 
 def _refusal(parser: Any, graph: onnx.ModelProto) -> str:

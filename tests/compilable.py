@@ -14,9 +14,9 @@ from tests.graphs import SERVABLE
 MODELS = {"demo": lambda: onnx.load(DETECTOR), **SERVABLE}
 
 
-def compilable(name, precision, folder):
-    """The rewritten graph and its spec. For int8 it is calibrated on a few scenes, which are kept in `folder`."""
-    rewritten = rewrite(inspect_model(MODELS[name]()))
+def compilable(model, precision, folder):
+    """A model, or one of `MODELS`, rewritten, with its spec. For int8 it is calibrated on a few scenes in `folder`."""
+    rewritten = rewrite(inspect_model(MODELS[model]() if isinstance(model, str) else model))
     if precision != "int8":
         return rewritten.graph, rewritten.spec
     write_scenes(folder, 12)

@@ -23,7 +23,7 @@ class Boundary:
 def lower(
     graph: onnx.ModelProto, spec: ModelSpec, precision: Precision, *, typed: bool
 ) -> tuple[onnx.ModelProto, dict[str, Boundary]]:
-    """The graph to parse, and its boundaries by tensor name. Those not named are linear FP32."""
+    """The graph to parse, and its boundaries by tensor name. Those not named are linear, of the graph's type."""
     if precision == "fp32":
         return graph, {}
     tiled = tile_stem(graph, spec, int8=precision == "int8")
@@ -33,8 +33,9 @@ def lower(
         boundaries = {image.name: Boundary("INT8", "CHW32")}
     else:
         boundaries = {image.name: Boundary("HALF", "HWC8" if tiled else "LINEAR")}
-    # The kernels read all outputs as one type.
-    producers = Index(graph).producer
-    if all(producers[output.name].op_type == "Conv" for output in graph.graph.output):
+    # FP16 convolutions write HWC8, and INT8 ones linear FP32. The kernels read all outputs as one type.
+    index = Index(graph)
+    last = [index.producer[output.name] for output in graph.graph.output]
+    if all(node.op_type == "Conv" and node.input[1] in index.constants for node in last):
         boundaries |= {output.name: Boundary("HALF", "HWC8") for output in graph.graph.output}
     return (to_half(graph) if typed else graph), boundaries

@@ -58,10 +58,9 @@ def _nvrtc() -> str:
 
 def _nvjpeg() -> str:
     from engines.runtime import nvjpeg
-
-    nvjpeg.library()
     from engines.runtime.device import Device
 
+    nvjpeg.library()
     with Device(0).current(), ExitStack() as resources:
         hardware = nvjpeg.open_hardware(resources)
     return "decodes in hardware" if hardware else "this GPU has no JPEG engine, so JPEGs are decoded on the CPU"

@@ -10,11 +10,13 @@ from functools import cache
 import numpy as np
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
+from engines.runtime import device
 from engines.runtime.protocol import DeviceError
 
 _HARDWARE_BACKEND = 3
 _OUTPUT_YUV = 1
 _IMAGE = struct.Struct("4Q4Q")
+_STAGING_BYTES = 32 << 20
 
 _log = logging.getLogger(__name__)
 
@@ -54,23 +56,36 @@ class JpegDecoder:
             raise DeviceError(f"nvJPEG could not make a decoder (status {status}).")
         resources.callback(self._library.nvjpegJpegStateDestroy, self._state)
         self._batch_size = 0
+        self._staging = device.pinned_memory(resources, _STAGING_BYTES)[0].ctypes.data
 
     def decode(
         self, files: Sequence[bytes | memoryview], targets: Sequence[tuple[int, int, int, int, int]], stream: int
     ) -> bool:
         """Each target is three plane addresses, then the luma and chroma pitches. False if any file was refused.
 
-        The files must stay in place, and this must not be called again, until the stream has finished.
+        The files must stay in place, and this must not be called again, until the stream has finished. The hardware
+        does not wait for the stream's earlier work, so nothing may still be reading the targets.
         """
         count = len(files)
         if count != self._batch_size:
             status = self._library.nvjpegDecodeBatchedInitialize(self._handle, self._state, count, 1, _OUTPUT_YUV)
             if status:
                 raise DeviceError(f"nvJPEG could not prepare a batch of {count} (status {status}).")
-        addresses = struct.pack(f"{count}Q", *[np.frombuffer(file, np.uint8).ctypes.data for file in files])
+        addresses = struct.pack(f"{count}Q", *self._stage(files))
         lengths = struct.pack(f"{count}Q", *map(len, files))
         images = b"".join([_IMAGE.pack(y, cb, cr, 0, luma, chroma, chroma, 0) for y, cb, cr, luma, chroma in targets])
         status = self._library.nvjpegDecodeBatched(self._handle, self._state, addresses, lengths, images, stream)
         # A failed batch leaves the state unusable until it is initialised again.
         self._batch_size = 0 if status else count
         return not status
+
+    def _stage(self, files: Sequence[bytes | memoryview]) -> list[int]:
+        """Copies the files that fit to pinned memory. nvJPEG uploads straight from the addresses that it is given."""
+        addresses, used = [], 0
+        for file in files:
+            address, size = np.frombuffer(file, np.uint8).ctypes.data, len(file)
+            if used + size <= _STAGING_BYTES:
+                address = ctypes.memmove(self._staging + used, address, size)
+                used += (size + 255) & ~255
+            addresses.append(address)
+        return addresses

@@ -4,9 +4,11 @@ import pytest
 
 from calibration.sessions import Session
 from detection.letterbox import letterbox
+from engines.graph.editing import Index
 from engines.graph.half import to_half
 from engines.graph.lowering import Boundary, lower
 from engines.graph.stem import tile_stem, tiles_from
+from engines.graph.tiles import tile_convolution
 from service.demo.scenes import draw_scene
 from tests.compilable import compilable
 
@@ -52,6 +54,17 @@ def test_an_int8_stem_adds_next_to_nothing_to_the_error_of_the_int8_graph(tmp_pa
     assert relative_error(found, expected) < 1.1 * relative_error(Session(graph).run(images), expected)
 
 
+def test_yolov8ns_narrow_first_stage_is_tiled_too(shared_data, tmp_path):
+    model = onnx.load(shared_data / "models" / "yolov8n.onnx")
+    (exact, spec), (graph, _) = (compilable(model, precision, tmp_path) for precision in ("fp32", "int8"))
+    tiled, images = tile_stem(graph, spec, int8=True), scenes_for(spec)[:1]
+    shapes = Index(tiled).shapes
+    assert min(shapes[node.output[0]][1] for node in tiled.graph.node if node.op_type == "Conv") == 32
+    expected = Session(exact).run(images)
+    found = Session(tiled).run(tiles_from(np.rint(images * 255)) - 128)
+    assert relative_error(found, expected) < 1.1 * relative_error(Session(graph).run(images), expected)
+
+
 def test_another_stem_keeps_its_plain_input(tmp_path):
     graph, spec = compilable("demo", "fp16", tmp_path)
     next(item for item in graph.graph.node[0].attribute if item.name == "pads").ints[:] = [0, 0, 1, 1]
@@ -76,3 +89,26 @@ def test_a_half_int8_graph_is_valid_onnx(tmp_path):
     lowered, _ = lower(graph, spec, "int8", typed=True)
     onnx.checker.check_model(lowered, full_check=True)
     assert {output.type.tensor_type.elem_type for output in lowered.graph.output} == {onnx.TensorProto.FLOAT16}
+
+
+@pytest.mark.parametrize(
+    ("tile_in", "tile_out", "stride", "size"), [(2, 2, 1, 1), (2, 2, 1, 3), (2, 2, 2, 3), (2, 1, 2, 3)]
+)
+def test_a_tiled_convolution_computes_the_same(tile_in, tile_out, stride, size):
+    rng = np.random.default_rng(0)
+    values = {"w": rng.normal(size=(5, 3, size, size)), "b": rng.normal(size=5)}
+    node = onnx.helper.make_node("Conv", ["x", "w", "b"], ["y"], strides=[stride] * 2, pads=[size // 2] * 4)
+    ends = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy"]
+    constants = [onnx.numpy_helper.from_array(value.astype(np.float32), name) for name, value in values.items()]
+    graph = onnx.helper.make_graph([node], "one", *ends, constants)
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
+
+    def in_tiles(array, side):
+        _, channels, height, width = array.shape
+        split = array.reshape(1, channels, height // side, side, width // side, side)
+        return split.transpose(0, 1, 3, 5, 2, 4).reshape(1, -1, height // side, width // side)
+
+    image = rng.normal(size=(1, 3, 8, 16))
+    expected = in_tiles(Session(model).run(image)["y"], tile_out)
+    tile_convolution(model.graph.node[0], Index(model), tile_in, tile_out)
+    np.testing.assert_allclose(Session(model).run(in_tiles(image, tile_in))["y"], expected, atol=1e-4)
