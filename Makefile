@@ -28,7 +28,7 @@ demo: $(call installed,base)
 test: $(call installed,test)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(TESTS)
 
-lint: $(call installed,lint)
+lint: $(call installed,lint benchmark)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
