@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,5 +51,7 @@ def receive_orders() -> Orders:
 
 def _follow_supervisor(folder: Path) -> None:
     os.read(sys.stdin.fileno(), 1)
-    shutil.rmtree(folder, ignore_errors=True)
+    # Renaming first keeps the other children from writing into it while it is emptied.
+    with suppress(OSError):
+        shutil.rmtree(folder.rename(folder.with_suffix(".gone")))
     os._exit(1)

@@ -12,12 +12,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from service.demo import DETECTOR
 
 BACKEND = os.environ.get("TRTSERVE_TEST_BACKEND", "cpu")
 TOKEN = "test-admin-token"
@@ -124,3 +126,43 @@ class Server:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+    def post_build(self, onnx=DETECTOR, **fields):
+        """`onnx` is a path or bytes."""
+        data = onnx if isinstance(onnx, bytes) else Path(onnx).read_bytes()
+        return self.admin.post("/admin/builds", files={"onnx": ("model.onnx", data)}, data=fields)
+
+    def finished_build(self, build_id):
+        """Waits for a build's last state, and returns its record."""
+
+        def finished():
+            job = self.admin.get(f"/admin/builds/{build_id}").json()
+            return job if job["state"] not in ("queued", "running") else None
+
+        return wait_until(finished, 300, 0.1)
+
+    def build(self, onnx=DETECTOR, **fields):
+        """Posts a build and waits for it."""
+        reply = self.post_build(onnx, **fields)
+        assert reply.status_code == 202, reply.text
+        return self.finished_build(reply.json()["id"])
+
+
+@contextmanager
+def frozen(*processes):
+    """Stops processes for a while. With the runner frozen, a test can fill the queue exactly as it likes."""
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def has_ended(process):
+    """A container's first process may leave orphans unreaped."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True

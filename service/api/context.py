@@ -2,10 +2,13 @@
 
 import asyncio
 import gc
+import logging
+import os
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from starlette.requests import Request
 
@@ -21,6 +24,8 @@ from service.worker.detector import Detector
 from service.worker.links import Runners
 from service.worker.sampling import Observer, Sampler
 from service.worker.uploads import Uploads
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +58,9 @@ async def open_service(
     sampler = Sampler(observers, settings.samples_per_second / instance.workers)
     detector = Detector(settings, runners, admission, decoders, sampler)
 
+    # Publishing is also the heartbeat, so it must not queue behind admin routes in the loop's own threads.
+    publishing = ThreadPoolExecutor(1, "publish")
+
     async def sweep() -> None:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
@@ -62,10 +70,12 @@ async def open_service(
         while True:
             READY.labels().set(float(detector.obstacle() is None))
             arena.trim()
-            await asyncio.to_thread(publisher.publish)
+            await asyncio.get_running_loop().run_in_executor(publishing, publisher.publish)
             await asyncio.sleep(PUBLISH_SECONDS)
 
     chores = asyncio.gather(runners.stay_connected(), sweep(), publish())
+    chores.add_done_callback(_exit_if_failed)
+    await runners.meet_those_up()
     # A full collection of the libraries' objects would hold up every request for tens of milliseconds.
     gc.freeze()
     try:
@@ -74,3 +84,11 @@ async def open_service(
         chores.cancel()
         await asyncio.gather(chores, return_exceptions=True)
         decoders.close()
+        publishing.shutdown()
+
+
+def _exit_if_failed(chores: asyncio.Future[Any]) -> None:
+    """A worker without its chores would keep no deadline and find no new runner, so it is better restarted."""
+    if isinstance(error := chores.exception(), Exception):
+        _log.error("A chore of the worker failed.", exc_info=error)
+        os._exit(os.EX_SOFTWARE)

@@ -23,6 +23,7 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOF
 _BAD_NAMES = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
 _DIRECTORY_BYTES_PER_FILE = 512
 _DEEPEST = 32
+_ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 
 
 def unpack_photos(archive: Path, folder: Path, settings: Settings) -> None:
@@ -71,7 +72,7 @@ def _inside(name: str) -> PurePosixPath:
 
 def _members(archive: Path, settings: Settings) -> Iterator[_Member]:
     with _ZipSource(archive, settings) as file:
-        if file.read(2) == b"PK":
+        if file.read(4) in _ZIP_SIGNATURES:
             with zipfile.ZipFile(file) as zipped:
                 entries = zipped.infolist()
                 _check_limits(len(entries), sum(entry.file_size for entry in entries), settings)
@@ -81,6 +82,9 @@ def _members(archive: Path, settings: Settings) -> Iterator[_Member]:
     with tarfile.open(archive, "r|*") as tarred:
         for member in tarred:
             yield member.name, member.size, partial(tarred.extractfile, member) if member.isfile() else None
+        # tarfile takes a header that is cut short for the end, but a whole archive ends with a block of zeros.
+        if tarred.fileobj.tell() < tarred.offset + tarfile.BLOCKSIZE:
+            raise tarfile.ReadError("unexpected end of data")
 
 
 class _ZipSource(io.FileIO):

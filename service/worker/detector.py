@@ -126,9 +126,8 @@ class Detector:
 
     def _target(self, link: Link, name: str) -> _Target:
         model, target = link.state.models[name], self._targets.get(name)
-        if target is None or (target.model is not model and target.model != model):
+        if target is None or target.model is not model:
             target = self._targets[name] = _Target(model, link.state.decodes_jpeg)
-        target.model = model
         return target
 
     async def _run(self, target: _Target, data: bytes, options: bytes, ticket: Ticket) -> Found | TrtserveError | None:

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 from typing import cast
 
 from detection.errors import NotFoundError, UnavailableError
@@ -16,6 +17,7 @@ Reply = tuple[int, bytes, BatchTimes]
 """An answer's outcome and payload, and its batch's times."""
 
 _RECONNECT_SECONDS = 0.05
+_MEETING_SECONDS = 2.0
 _NO_RUNNER = "The engine's process is not running: it is starting, or waiting for the first build. Try again shortly."
 _RUNNER_DIED: Reply = (503, b"The engine's process stopped, and is being restarted. Try again.", BatchTimes())
 
@@ -89,6 +91,12 @@ class Runners:
         """Runs until it is cancelled."""
         await asyncio.gather(*map(self._keep_link, self._sockets))
 
+    async def meet_those_up(self) -> None:
+        """Waits briefly for the runners that seem to be up. A restarted worker has requests queued for it already."""
+        last_moment = monotonic() + _MEETING_SECONDS
+        while len(self.links) < sum(path.exists() for path in self._sockets) and monotonic() < last_moment:
+            await asyncio.sleep(_RECONNECT_SECONDS / 10)
+
     def choose(self, name: str, engine: str | None = None) -> Link | None:
         """Of the runners that serve the model, with this engine if one is given, the one with the least of our work."""
         best = None
@@ -140,5 +148,10 @@ class Runners:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     def _adopt(self, link: Link) -> None:
+        """Runners that agree on a model share one object for it, so that a request compares it by identity."""
+        for other in self.links:
+            for name, model in other.state.models.items():
+                if other is not link and link.state.models.get(name) == model:
+                    link.state.models[name] = model
         if link not in self.links:
             self.links.append(link)

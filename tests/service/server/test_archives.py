@@ -1,0 +1,93 @@
+import io
+import tarfile
+import zipfile
+
+import pytest
+
+from detection.errors import InvalidError, TooLargeError
+from service.jobs.archives import unpack_photos
+from service.settings import Settings
+
+KINDS = ["zip", "tar", "tar:gz", "tar:xz"]
+
+
+def pack(kind, files):
+    archive = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as writer:
+            for name, data in files.items():
+                writer.writestr(name, data)
+    else:
+        with tarfile.open(fileobj=archive, mode=kind.replace("tar", "w")) as writer:
+            for name, data in files.items():
+                member = data if isinstance(data, tarfile.TarInfo) else tarfile.TarInfo(name)
+                member.size = 0 if member is data else len(data)
+                writer.addfile(member, None if member is data else io.BytesIO(data))
+    return archive.getvalue()
+
+
+@pytest.fixture
+def unpack(tmp_path):
+    def unpack(archive, **limits):
+        folder = tmp_path / "deep" / "photos"
+        (tmp_path / "archive").write_bytes(archive)
+        try:
+            unpack_photos(tmp_path / "archive", folder, Settings(**limits))
+        finally:
+            files = [path for path in tmp_path.rglob("*") if not path.is_dir() and path.name != "archive"]
+            assert all(path.is_relative_to(folder) and not path.is_symlink() for path in files)
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+    return unpack
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_the_photos_are_kept(unpack, kind):
+    litter = dict.fromkeys(["__MACOSX/day/._a.JPG", "day/._a.JPG", "day/Thumbs.db", "labels.txt"], b"litter")
+    files = {"./day/a.JPG": b"1", "夜/a.png": b"2", "old\\windows.jpg": b"3"}
+    assert unpack(pack(kind, files | litter)) == {"day/a.JPG": b"1", "夜/a.png": b"2", "old/windows.jpg": b"3"}
+
+
+def test_a_tar_whose_first_name_starts_like_a_zip(unpack):
+    assert unpack(pack("tar", {"PKLot/a.jpg": b"1"})) == {"PKLot/a.jpg": b"1"}
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("name", ["../out.jpg", "a/../../out.jpg", "..\\out.jpg", "{absolute}", "x" * 300 + ".jpg"])
+def test_a_name_cannot_leave_the_folder(unpack, tmp_path, kind, name):
+    with pytest.raises(InvalidError, match="archive"):
+        unpack(pack(kind, {name.format(absolute=tmp_path / "out.jpg"): b"1"}))
+
+
+def test_links_are_not_followed(unpack, tmp_path):
+    link = tarfile.TarInfo("up")
+    link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
+    hard = tarfile.TarInfo("hard.jpg")
+    hard.type, hard.linkname = tarfile.LNKTYPE, str(tmp_path / "archive")
+    assert unpack(pack("tar", {"up": link, "hard.jpg": hard, "up/a.jpg": b"1"})) == {"up/a.jpg": b"1"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_limits_are_on_what_is_unpacked(unpack, kind):
+    with pytest.raises(TooLargeError, match="TRTSERVE_MAX_ARCHIVE_BYTES"):
+        unpack(pack(kind, {"a.jpg": bytes(600_000), "b.txt": bytes(600_000)}), max_archive_bytes=1_000_000)
+    with pytest.raises(TooLargeError, match="TRTSERVE_MAX_ARCHIVE_FILES"):
+        unpack(pack(kind, {f"{number}.jpg": b"" for number in range(11)}), max_archive_files=10)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.8])
+def test_a_truncated_archive_is_refused(unpack, jpeg, kind, share):
+    archive = pack(kind, {"a.jpg": jpeg, "b.jpg": jpeg[::-1]})
+    with pytest.raises(InvalidError, match="not a whole"):
+        unpack(archive[: int(share * len(archive))])
+
+
+def test_a_tar_cut_between_two_files_is_refused(unpack):
+    with pytest.raises(InvalidError, match="not a whole"):
+        unpack(pack("tar", {"a.jpg": b"1", "b.jpg": b"2"})[:1100])
+
+
+def test_an_archive_without_photos_is_refused(unpack):
+    with pytest.raises(InvalidError, match="no photos"):
+        unpack(pack("zip", {"model.onnx": b"1"}))

@@ -1,0 +1,148 @@
+import asyncio
+from contextlib import ExitStack, nullcontext
+
+import pytest
+from PIL import Image
+
+from detection.errors import UnavailableError
+from service.settings import Settings
+from service.worker.admission import Admission
+from tests.image_forms import encode
+from tests.servers import Server, frozen, wait_until
+from tests.traffic import Crowd, begin_request, read_reply
+
+LIMITS = {
+    "queue_images": 8,
+    "queue_bytes": 3_000_000,
+    "queue_pixels": 8_000_000,
+    "max_image_bytes": 1_000_000,
+    "max_request_bytes": 2_000_000,
+    "max_image_pixels": 5_000_000,
+    "max_images": 4,
+}
+
+
+@pytest.fixture(scope="module")
+def running(module_store):
+    with Server(module_store.root, workers=1, **LIMITS) as server:
+        yield server
+
+
+@pytest.fixture
+def server(running, jpeg):
+    """Whatever a test did to it, it must be empty and serving afterwards."""
+    yield running
+    wait_until(lambda: running.metric("trtserve_queue_depth") == running.metric("trtserve_queue_bytes") == 0)
+    assert running.detect(jpeg).status_code == 200
+
+
+def wait_for_depth(server, depth):
+    wait_until(lambda: server.metric("trtserve_queue_depth") == depth)
+
+
+def assert_refused(reply, cause):
+    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+    assert cause in reply.json()["detail"]
+
+
+def test_a_full_queue_refuses_without_reading_the_body(server, jpeg):
+    with frozen(*server.children("runner")):
+        waiting = [begin_request(server.url, jpeg) for _ in range(8)]
+        wait_for_depth(server, 8)
+        assert_refused(server.detect(jpeg), "Too many images")
+        assert read_reply(begin_request(server.url, length=1000))[0] == 503
+        assert server.is_ready()
+    assert [read_reply(connection)[0] for connection in waiting] == [200] * 8
+    assert server.metric("trtserve_refusals_total", reason="images") == 2
+
+
+def test_bytes_are_bounded_even_before_they_are_whole_images(server, jpeg):
+    with ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(begin_request(server.url, bytes(999_000), length=1_000_000))
+        wait_until(lambda: server.metric("trtserve_queue_bytes") == 3 * 999_000)
+        assert_refused(server.detect(jpeg), "Too many bytes")
+        assert_refused(server.detect(iter([jpeg])), "Too many bytes")
+
+
+def test_pixels_are_bounded_however_small_the_files(server):
+    flat = encode(Image.new("L", (2000, 2000)), "PNG")
+    with frozen(*server.children("runner")):
+        decoded = server.metric("trtserve_cpu_decodes_total")
+        waiting = [begin_request(server.url, flat) for _ in range(2)]
+        wait_until(lambda: server.metric("trtserve_cpu_decodes_total") == decoded + 2)
+        assert_refused(server.detect(flat), "Too many pixels")
+    assert [read_reply(connection)[0] for connection in waiting] == [200] * 2
+
+
+def test_images_of_clients_that_hung_up_are_never_run(server, jpeg):
+    def decoded():
+        return server.metric("trtserve_cpu_decodes_total")
+
+    before, skipped = decoded(), server.metric("trtserve_cancelled_images_total")
+    with frozen(*server.children("runner")):
+        *leaving, staying = [begin_request(server.url, jpeg) for _ in range(6)]
+        wait_until(lambda: decoded() == before + 6)
+        for connection in leaving:
+            connection.close()
+        wait_for_depth(server, 1)
+    assert read_reply(staying)[0] == 200
+    wait_until(lambda: server.metric("trtserve_cancelled_images_total") == skipped + 5)
+    assert server.metric("trtserve_requests_total", status="499") >= 5
+
+
+def test_ten_times_the_load_is_refused_in_bounded_memory(server, jpeg):
+    memory = server.memory()
+    with Crowd(server.url, [jpeg], clients=80) as crowd:
+        crowd.wait_for_more(1000, status=503)
+        crowd.wait_for_more(50)
+        assert server.metric("trtserve_queue_depth") <= 8
+        assert server.memory() < memory + 50_000_000
+    assert {outcome.status for outcome in crowd.outcomes} == {200, 503}
+
+
+def test_a_declared_length_past_the_limit_is_refused_unread(server):
+    status, _, body = read_reply(begin_request(server.url, length=10**12))
+    assert status == 413 and "1 MB" in body["detail"] and "TRTSERVE_MAX_IMAGE_BYTES" in body["detail"]
+
+
+def test_each_limit_of_a_request_names_its_setting(server, jpeg):
+    def post(*images):
+        return server.http.post("/v1/models/demo/detect", files=[("image", image) for image in images])
+
+    replies = {
+        "TRTSERVE_MAX_IMAGE_BYTES": server.detect(bytes(100_000) for _ in range(50)),
+        "TRTSERVE_MAX_REQUEST_BYTES": post(*[bytes(900_000)] * 3),
+        "TRTSERVE_MAX_IMAGES": post(*[jpeg] * 5),
+        "5 megapixels": server.detect(encode(Image.new("L", (2500, 2001)), "JPEG")),
+    }
+    for cause, reply in replies.items():
+        assert reply.status_code == 413 and cause in reply.json()["detail"]
+    large, *others = post(jpeg + bytes(1_000_000), jpeg, jpeg, jpeg).json()["results"]
+    assert "TRTSERVE_MAX_IMAGE_BYTES" in large["error"] and all(other["detections"] for other in others)
+
+
+def test_late_requests_and_stalled_uploads_are_ended(store, jpeg):
+    with Server(store.root, workers=1, deadline=2, upload_timeout=2) as server:
+        with frozen(*server.children("runner")):
+            stalled = begin_request(server.url, jpeg[:100], length=len(jpeg))
+            assert_refused(server.detect(jpeg), "deadline")
+            assert read_reply(stalled)[0] == 408
+        wait_until(lambda: server.metric("trtserve_cancelled_images_total") == 1)
+        assert server.detect(jpeg).status_code == 200
+
+
+@pytest.mark.parametrize(("age", "refused"), [(0.5, False), (2, False), (8, True)])
+def test_the_pace_of_the_oldest_request_predicts_a_missed_deadline(age, refused):
+    async def scenario():
+        admission = Admission(Settings(deadline=10))
+        first = admission.admit(60, None)
+        oldest = admission.admit(1, None)
+        admission.admit(150, None)
+        admission.release(first)
+        oldest.since -= age
+        admission.sweep()
+        with pytest.raises(UnavailableError, match="would miss its deadline") if refused else nullcontext():
+            assert admission.admit(1, None).ahead == 151
+
+    asyncio.run(scenario())

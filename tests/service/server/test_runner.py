@@ -1,0 +1,120 @@
+"""The runner's parts in one process, for the orders of events that real processes cannot be made to repeat."""
+
+import socket
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from detection.pictures import Picture
+from detection.results import Detections, Options
+from engines.runtime.cpu import CpuBackend, CpuEngine
+from service import wire
+from service.runner.intake import Intake, Station
+from service.runner.roster import Roster
+from service.runner.watchdog import Watchdog
+from service.settings import Settings
+from service.worker.arena import Arena
+from tests.servers import wait_until
+
+
+class Worker:
+    """The far end of a runner's socket."""
+
+    def __init__(self, intake):
+        self.arena, (self.socket, far) = Arena(1 << 20), socket.socketpair()
+        self._unread = b""
+        socket.send_fds(self.socket, [b"\0"], [self.arena.fd])
+        intake.admit(far)
+
+    def ask(self, key, *texts):
+        slots = [self.arena.put(text) for text in texts]
+        for slot, text in zip(slots, texts, strict=True):
+            self.socket.sendall(wire.pack_request(slot, key, Picture(text, 1, 1, 1, 1), wire.pack_options(Options())))
+        return slots
+
+    def frames(self, count):
+        frames = []
+        while len(frames) < count:
+            more, self._unread = wire.split_frames(self._unread + self.socket.recv(1 << 20))
+            frames += more
+        return frames
+
+    def outcomes(self, count):
+        return [answer[:2] for _, body in self.frames(count) for answer in wire.unpack_answers(body)]
+
+
+@pytest.fixture
+def intake():
+    intake = Intake()
+    for key, name in enumerate(("busy", "quiet")):
+        intake.open(Station(name, key, SimpleNamespace(max_batch=3)))
+    return intake
+
+
+def taken(intake):
+    station, batch = intake.take()
+    return station.name, b"".join(picture.data for _, _, picture, _ in batch)
+
+
+def test_a_batch_takes_what_has_arrived_from_all_workers_without_waiting(intake):
+    first, second = Worker(intake), Worker(intake)
+    first.ask(0, b"b")
+    second.ask(0, b"c")
+    assert sorted(taken(intake)[1]) == list(b"bc")
+
+
+def test_models_take_turns(intake):
+    worker = Worker(intake)
+    worker.ask(0, *(bytes([letter]) for letter in b"abcdefg"))
+    worker.ask(1, b"X")
+    assert [taken(intake) for _ in range(4)] == [("busy", b"abc"), ("quiet", b"X"), ("busy", b"def"), ("busy", b"g")]
+
+
+def test_a_shut_station_finishes_its_queue_and_turns_the_rest_away(intake):
+    worker = Worker(intake)
+    worker.ask(0, b"a", b"b", b"c", b"d")
+    station, _ = intake.take()
+    intake.shut(station)
+    (late,) = worker.ask(0, b"e")
+    intake.done(station)
+    assert not intake.is_drained(station)
+    assert taken(intake) == ("busy", b"d")
+    assert worker.outcomes(1) == [(late, wire.STALE)]
+    assert not intake.is_drained(station)
+    intake.done(station)
+    assert intake.is_drained(station)
+
+
+def test_a_worker_that_does_not_read_blocks_nobody_and_loses_nothing(intake):
+    worker = Worker(intake)
+    (peer,) = intake.peers
+    for slot in range(200):
+        peer.send(wire.answers_frame(wire.BatchTimes(), [wire.pack_answer(slot, wire.FOUND, bytes(72_000))]))
+    assert worker.outcomes(200) == [(slot, wire.FOUND) for slot in range(200)]
+
+
+def test_an_engine_that_goes_blind_turns_readiness_off_until_it_sees_again(demo_store, monkeypatch):
+    def state_once(condition):
+        def updated():
+            roster.update()
+            return states and condition(states[-1])
+
+        wait_until(updated)
+        return states[-1]
+
+    def blind(engine, pictures, options):
+        result = sighted(engine, pictures, options)
+        return replace(result, results=[Detections(found.rows[:0]) for found in result.results])
+
+    intake, states, sighted = Intake(), [], CpuEngine.detect
+    intake.announce = states.append
+    roster = Roster(demo_store, CpuBackend(), intake, Watchdog(60), Settings(check_interval=0.01))
+    assert "demo" in state_once(lambda state: state.obstacle is None).models
+
+    monkeypatch.setattr(CpuEngine, "detect", blind)
+    state = state_once(lambda state: state.obstacle)
+    assert "known-image check" in state.obstacle and not state.models
+
+    monkeypatch.undo()
+    assert "demo" in state_once(lambda state: state.obstacle is None).models
