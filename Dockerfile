@@ -35,7 +35,7 @@ CMD ["serve"]
 # PyCUDA has no wheels, and compiling it takes the CUDA toolkit. The final image has neither that nor a compiler.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS gpu-build
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-dev python3-venv \
+    && apt-get install --yes --no-install-recommends "python3-dev=3.12.*" "python3-venv=3.12.*" \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/trtserve
 COPY --from=wheel /base.txt /gpu.txt /source/constraints.txt /pins/
@@ -48,7 +48,7 @@ FROM nvidia/cuda:13.0.2-base-ubuntu24.04 AS gpu
 # PyCUDA links cuRAND, which the base image lacks.
 COPY --from=gpu-build /usr/local/cuda/lib64/libcurand.so.10 /usr/local/lib/
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3 \
+    && apt-get install --yes --no-install-recommends "python3=3.12.*" \
     && rm -rf /var/lib/apt/lists/* \
     && ldconfig \
     && useradd --uid 10001 --create-home trtserve && install -d -o trtserve -g trtserve /data
