@@ -53,9 +53,7 @@ def _serving() -> dict[str, list[Panel]]:
         "Batching and overload": [
             _graph("Mean batch size", units.Short, {"{{model}}": _mean("batch_size", _MODEL, "model")}),
             _graph("Queue depth", units.Short, {"{{instance}}": f"trtserve_queue_depth{{{_SERVER}}}"}),
-            _graph(
-                "Refusals", units.RequestsPerSecond, {"refused": f"{_rate('refusals_total', _SERVER)} or vector(0)"}
-            ),
+            _graph("Refusals", units.RequestsPerSecond, {"{{reason}}": _rate("refusals_total", _SERVER, "reason")}),
             _graph("Restarts per hour", units.Short, {"{{process}}": _hourly("restarts_total", "process")}),
         ],
         "GPU": [

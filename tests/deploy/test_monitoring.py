@@ -4,14 +4,17 @@ import json
 import math
 import re
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
 import yaml
 
 from service.metrics import catalog
+from service.metrics.exposition import CONTENT_TYPE
 from tests.deploy.programs import ROOT, free_ports, output_of, program, running
 from tests.servers import Server, wait_until
 
@@ -84,6 +87,25 @@ def test_the_counts_equal_the_requests_sent(loaded):
 def test_every_panel_that_needs_no_gpu_has_data(loaded):
     _, values, _ = loaded
     assert [query for query in QUERIES if "trtserve_gpu_" not in query and not values(query)] == []
+
+
+class SavedScrape(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Type", CONTENT_TYPE)
+        self.end_headers()
+        self.wfile.write((ROOT / "tests" / "deploy" / "h100_scrape.txt").read_bytes())
+
+
+def test_the_gpu_panels_have_data_in_a_scrape_saved_from_an_h100(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), SavedScrape) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            with prometheus(tmp_path, f"127.0.0.1:{server.server_port}") as values:
+                answered = {bool(values(query)) for query in QUERIES if "trtserve_gpu_" in query}
+        finally:
+            server.shutdown()
+    assert answered == {True}
 
 
 def test_the_metrics_follow_prometheus_conventions(loaded):
