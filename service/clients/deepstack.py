@@ -59,15 +59,13 @@ async def _read_form(request: Request) -> dict[str, bytes]:
 
 def _default_model(service: Service) -> str:
     names = sorted(service.detector.models())
+    if "default" in names:
+        return "default"
     # While one of two models is still loading, the other would look like the only one.
-    if (
-        "default" not in names
-        and (obstacle := service.detector.obstacle())
-        and len(service.store.models()) > len(names)
-    ):
+    if (obstacle := service.detector.obstacle()) and len(service.store.models()) > len(names):
         raise UnavailableError(obstacle)
-    if len(names) == 1 or "default" in names:
-        return names[0] if len(names) == 1 else "default"
+    if len(names) == 1:
+        return names[0]
     if not names:
         raise NotFoundError("No model is served yet. Build one first.")
     raise NotFoundError(
