@@ -27,7 +27,7 @@ class BuildOptions(Record):
     size: tuple[_Side, _Side] | None = None
     """Height and width. The text `384x640`, or `640` for a square, is read too."""
     max_batch: int = Field(32, ge=1, le=256)
-    optimization_level: int = Field(3, ge=0, le=5)
+    optimization_level: int = Field(1, ge=0, le=5)
     max_loss: float | None = Field(None, ge=0, le=100)
     """In points of mAP50-95."""
     keep_float: tuple[str, ...] = ()

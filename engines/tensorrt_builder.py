@@ -72,21 +72,10 @@ def _build(
     if not versions.runs_here(config):
         return Plan(plan)
     runtime = trt.Runtime(log)
-    layers = _layers_json(trt, runtime, plan, images.name, (1, *shape))
-    return Plan(plan, fusion_from_inspector(layers, [node.name for node in graph.graph.node]))
-
-
-def _layers_json(trt: ModuleType, runtime: Any, plan: bytes, input_name: str, shape: tuple[int, ...]) -> str:
-    """The inspector names tensors' types only when it has a context whose shapes are set."""
-    log = shared_log(trt)
     engine = log.require(runtime.deserialize_cuda_engine(plan), "load the engine that it built")
-    context = log.require(engine.create_execution_context(), "make an execution context")
-    log.require(context.set_input_shape(input_name, shape), "take one image")
-    inspector = engine.create_engine_inspector()
-    inspector.execution_context = context
-    text: str = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
-    del inspector, context
-    return text
+    layers = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
+    del engine
+    return Plan(plan, fusion_from_inspector(layers, [node.name for node in graph.graph.node]))
 
 
 def _refusal(parser: Any, graph: onnx.ModelProto) -> str:

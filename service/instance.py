@@ -25,6 +25,7 @@ class Instance(Record):
     runners: int
     workers: int
     decode_threads: int
+    busy_poll: float = 0
 
     def runner_socket(self, index: int) -> Path:
         return self.folder / f"runner-{index}.sock"

@@ -31,6 +31,8 @@ class Settings(BaseSettings):
     lanes: PositiveInt | None = None
     decode_threads: PositiveInt | None = None
     hardware_jpeg: bool = True
+    busy_poll: float | None = Field(None, ge=0, le=1)
+    spin: NonNegativeFloat = 0
 
     max_image_bytes: PositiveInt = 50 * _MB
     max_image_pixels: PositiveInt = MAX_PIXELS

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 from dataclasses import dataclass
 
 from detection.errors import InvalidError
@@ -45,6 +46,7 @@ def open_backend(name: BackendName, device: int = 0, lanes: int | None = None) -
         return CpuBackend(lanes)
     from engines.runtime.gpu import GpuBackend
 
+    _widen_work_queues()
     return GpuBackend(device, lanes)
 
 
@@ -54,5 +56,11 @@ def _count_gpus() -> int:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
+    _widen_work_queues()
     count = ctypes.c_int()
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def _widen_work_queues() -> None:
+    """Call before CUDA starts. On the default 8 queues, nvJPEG's streams wait behind the engine's and lose a third."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

@@ -1,6 +1,5 @@
 """Runs batches through the GPU: decode, letterbox, then one CUDA graph of the engine and NMS."""
 
-import ctypes
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from detection.spec import ModelSpec
 from engines.runtime import device
 from engines.runtime.gpu_letterbox import GpuLetterbox
 from engines.runtime.gpu_nms import GpuNms
+from engines.runtime.nvjpeg import JpegEngines
 from engines.runtime.protocol import BatchResult, StageSeconds
 from engines.runtime.tensorrt_context import TensorRtContext
 
@@ -26,7 +26,7 @@ _SLEEP_FROM_BATCH = 4
 class Lane:
     """What one batch in flight needs, whichever engine it is for."""
 
-    def __init__(self, resources: ExitStack, index: int, architecture: int, nvjpeg: ctypes.c_void_p | None) -> None:
+    def __init__(self, resources: ExitStack, index: int, architecture: int, nvjpeg: JpegEngines | None) -> None:
         self.index = index
         self.stream = device.new_stream()
         self.letterbox = GpuLetterbox(resources, architecture, self.stream, nvjpeg)

@@ -1,6 +1,5 @@
 """Brings a batch of pictures onto the GPU and letterboxes them into an engine's input."""
 
-import ctypes
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from detection.letterbox import Placement
 from detection.pictures import HARDWARE_PIXELS, Picture, picture_from_pixels
 from detection.spec import ModelSpec
 from engines.runtime import device
-from engines.runtime.nvjpeg import JpegDecoder
+from engines.runtime.nvjpeg import JpegDecoder, JpegEngines
 from engines.runtime.nvrtc import letterbox_cubin
 from engines.runtime.tensors import DeviceTensor
 
@@ -44,7 +43,7 @@ class Mishaps:
 class GpuLetterbox:
     """Owns one lane's decoding memory, which all engines share. For one thread at a time."""
 
-    def __init__(self, resources: ExitStack, architecture: int, stream: Any, nvjpeg: ctypes.c_void_p | None) -> None:
+    def __init__(self, resources: ExitStack, architecture: int, stream: Any, nvjpeg: JpegEngines | None) -> None:
         self._stream = stream
         self._decoder = JpegDecoder(resources, nvjpeg) if nvjpeg else None
         # The decoder's own small kernels would otherwise queue behind other lanes' convolutions.

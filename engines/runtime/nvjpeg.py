@@ -3,8 +3,10 @@
 import ctypes
 import logging
 import struct
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -32,8 +34,18 @@ def library() -> ctypes.CDLL:
     return found
 
 
-def open_hardware(resources: ExitStack) -> ctypes.c_void_p | None:
-    """A handle for `JpegDecoder`, or None if this card has no JPEG engine or nvJPEG is missing."""
+@dataclass(frozen=True, slots=True)
+class JpegEngines:
+    """A card's hardware decoders."""
+
+    handle: ctypes.c_void_p
+    turn: threading.Lock = field(default_factory=threading.Lock)
+    """Batches that share the decoders finish together, so their lanes fall into step: all decode, then all infer,
+    and the throughput halves. Taking turns keeps them staggered."""
+
+
+def open_hardware(resources: ExitStack) -> JpegEngines | None:
+    """None if this card has no JPEG engine or nvJPEG is missing."""
     handle = ctypes.c_void_p()
     try:
         status = library().nvjpegCreateEx(_HARDWARE_BACKEND, None, None, 0, ctypes.byref(handle))
@@ -44,15 +56,16 @@ def open_hardware(resources: ExitStack) -> ctypes.c_void_p | None:
         _log.info("This GPU has no JPEG engine (nvJPEG status %d), so JPEGs are decoded on the CPU.", status)
         return None
     resources.callback(library().nvjpegDestroy, handle)
-    return handle
+    return JpegEngines(handle)
 
 
 class JpegDecoder:
     """Decodes batches of baseline JPEGs to Y, Cb and Cr planes. For one thread at a time."""
 
-    def __init__(self, resources: ExitStack, handle: ctypes.c_void_p) -> None:
-        self._library, self._handle, self._state = library(), handle, ctypes.c_void_p()
-        if status := self._library.nvjpegJpegStateCreate(handle, ctypes.byref(self._state)):
+    def __init__(self, resources: ExitStack, engines: JpegEngines) -> None:
+        self._library, self._handle, self._turn = library(), engines.handle, engines.turn
+        self._state = ctypes.c_void_p()
+        if status := self._library.nvjpegJpegStateCreate(self._handle, ctypes.byref(self._state)):
             raise DeviceError(f"nvJPEG could not make a decoder (status {status}).")
         resources.callback(self._library.nvjpegJpegStateDestroy, self._state)
         self._batch_size = 0
@@ -74,7 +87,8 @@ class JpegDecoder:
         addresses = struct.pack(f"{count}Q", *self._stage(files))
         lengths = struct.pack(f"{count}Q", *map(len, files))
         images = b"".join([_IMAGE.pack(y, cb, cr, 0, luma, chroma, chroma, 0) for y, cb, cr, luma, chroma in targets])
-        status = self._library.nvjpegDecodeBatched(self._handle, self._state, addresses, lengths, images, stream)
+        with self._turn:
+            status = self._library.nvjpegDecodeBatched(self._handle, self._state, addresses, lengths, images, stream)
         # A failed batch leaves the state unusable until it is initialised again.
         self._batch_size = 0 if status else count
         return not status

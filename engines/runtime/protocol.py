@@ -34,7 +34,7 @@ class DeviceError(TrtserveError):
 class PlanOptions:
     precision: Precision
     max_batch: int = 32
-    optimization_level: int = 3
+    optimization_level: int = 1
     timing_cache: Path | None = None
 
 

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections import deque
 from dataclasses import dataclass, field
+from time import monotonic
 
 from detection.pictures import Picture
 from detection.results import Options
@@ -37,8 +38,11 @@ class Intake:
         self._stations: dict[int, Station] = {}
         self._turns: deque[Station] = deque()
         self._state = b""
+        self._running = 0
+        self._waiting = threading.Lock()
+        """Held by the one lane that sleeps on the sockets."""
         self._taking = threading.Lock()
-        """Held by the one lane that waits on the sockets."""
+        """Held while reading them."""
         self._books = threading.Lock()
         """Guards the stations and their queues, and is never held while waiting."""
         self._announcing = threading.Lock()
@@ -76,18 +80,32 @@ class Intake:
         with self._books:
             return not station.queue and not station.running
 
-    def take(self) -> tuple[Station, list[Item]]:
-        """Waits for a batch. The caller runs it, answers it and calls `done`."""
-        with self._taking:
-            while True:
-                for selected, _ in self._selector.select(0 if self._turns else None):
-                    self._receive(selected.data)
-                if self._turns and (taken := self._next_batch()):
-                    return taken
+    def take(self, poll: float = 0) -> tuple[Station, list[Item]]:
+        """Waits for a batch. The caller runs it, answers it and calls `done`.
+
+        While no other lane runs, it polls for `poll` seconds before it sleeps: a core that has gone idle can take
+        a quarter of a millisecond to wake, and comes back with empty caches.
+        """
+        until = monotonic() + poll
+        while not self._running and monotonic() < until:
+            if taken := self._take_arrived():
+                return taken
+        with self._waiting:
+            while not (taken := self._take_arrived()):
+                if not self._turns:
+                    self._selector.select()
+            return taken
 
     def done(self, station: Station) -> None:
         with self._books:
             station.running -= 1
+            self._running -= 1
+
+    def _take_arrived(self) -> tuple[Station, list[Item]] | None:
+        with self._taking:
+            for selected, _ in self._selector.select(0):
+                self._receive(selected.data)
+            return self._next_batch() if self._turns else None
 
     def _receive(self, peer: Peer) -> None:
         requests, stale = peer.receive(), []
@@ -123,6 +141,7 @@ class Intake:
             if queue:
                 self._turns.append(station)
             station.running += bool(batch)
+            self._running += bool(batch)
         for peer, answers in skipped.items():
             CANCELLED.labels().inc(len(answers))
             peer.send(answers_frame(BatchTimes(), answers))

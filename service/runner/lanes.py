@@ -14,10 +14,10 @@ from service.wire import FOUND, TRUNCATED, BatchTimes, answers_frame, pack_answe
 _log = logging.getLogger(__name__)
 
 
-def run_lane(intake: Intake, watchdog: Watchdog) -> None:
+def run_lane(intake: Intake, watchdog: Watchdog, busy_poll: float) -> None:
     """Runs batches for ever."""
     while True:
-        _run_batch(intake, watchdog, *intake.take())
+        _run_batch(intake, watchdog, *intake.take(busy_poll))
 
 
 def _run_batch(intake: Intake, watchdog: Watchdog, station: Station, batch: list[Item]) -> None:

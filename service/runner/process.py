@@ -47,7 +47,7 @@ def main(orders: Orders) -> None:
     _start("accept", lambda: _accept(listener, intake))
     _start("roster", lambda: _follow_store(roster))
     for lane in range(backend.lanes):
-        _start(f"lane-{lane}", lambda: run_lane(intake, watchdog))
+        _start(f"lane-{lane}", lambda: run_lane(intake, watchdog, orders.instance.busy_poll))
 
     last_moment = float("inf")
     while not stopping.is_set() or (intake.peers and time.monotonic() < last_moment):

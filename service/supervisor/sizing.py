@@ -12,6 +12,8 @@ from service.settings import Settings
 _WORKER_SHARE = 0.7
 """The rest of the cores are for the runner's lanes, the driver and the network stack."""
 _WORKERS_PER_GPU = 16
+_BUSY_POLL_SECONDS = 0.003
+"""Worth a core only where cores are spare and an answer takes about as long as a few wake-ups."""
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -23,6 +25,7 @@ def plan_instance(settings: Settings, selection: Selection, folder: Path, cores:
     else:
         workers = min(max(1, int(cores * _WORKER_SHARE)), _WORKERS_PER_GPU * selection.devices)
     workers = settings.workers or workers
+    busy_poll = _BUSY_POLL_SECONDS if selection.name == "tensorrt" and cores >= 8 else 0
     return Instance(
         settings=settings,
         folder=folder,
@@ -31,6 +34,7 @@ def plan_instance(settings: Settings, selection: Selection, folder: Path, cores:
         runners=settings.runners or selection.devices,
         workers=workers,
         decode_threads=settings.decode_threads or min(max(2, math.ceil(cores / workers)), 8),
+        busy_poll=busy_poll if settings.busy_poll is None else settings.busy_poll,
     )
 
 
