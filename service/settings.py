@@ -32,7 +32,6 @@ class Settings(BaseSettings):
     decode_threads: PositiveInt | None = None
     hardware_jpeg: bool = True
     busy_poll: float | None = Field(None, ge=0, le=1)
-    spin: NonNegativeFloat = 0
 
     max_image_bytes: PositiveInt = 50 * _MB
     max_image_pixels: PositiveInt = MAX_PIXELS

@@ -29,7 +29,7 @@ Any other outcome is an HTTP status, and comes with a message."""
 _REQUEST = struct.Struct("<QQIIIII?BBBI")
 _OPTIONS = struct.Struct("<ddH???")
 _FRAME = struct.Struct("<BI")
-_TIMES = struct.Struct("<5d")
+_TIMES = struct.Struct("<5d?")
 _ANSWER = struct.Struct("<QHI")
 
 
@@ -73,6 +73,8 @@ class BatchTimes(NamedTuple):
     preprocess: float = 0
     inference: float = 0
     nms: float = 0
+    alone: bool = False
+    """The runner had no other picture meanwhile."""
 
 
 def pack_options(options: Options) -> bytes:

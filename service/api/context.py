@@ -53,7 +53,7 @@ async def open_service(
     publisher = Publisher(instance.folder, role)
     # Decoded pictures are larger than their files. Only the pages in use take memory.
     arena = Arena(2 * max(settings.queue_bytes, settings.max_request_bytes))
-    runners = Runners([instance.runner_socket(index) for index in range(instance.runners)], arena)
+    runners = Runners([instance.runner_socket(index) for index in range(instance.runners)], arena, instance.busy_poll)
     admission, decoders = Admission(settings), Decoders(instance.decode_threads, settings.max_image_pixels)
     sampler = Sampler(observers, settings.samples_per_second / instance.workers)
     detector = Detector(settings, runners, admission, decoders, sampler)

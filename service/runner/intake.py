@@ -38,7 +38,7 @@ class Intake:
         self._stations: dict[int, Station] = {}
         self._turns: deque[Station] = deque()
         self._state = b""
-        self._running = 0
+        self.running = 0
         self._waiting = threading.Lock()
         """Held by the one lane that sleeps on the sockets."""
         self._taking = threading.Lock()
@@ -87,7 +87,8 @@ class Intake:
         a quarter of a millisecond to wake, and comes back with empty caches.
         """
         until = monotonic() + poll
-        while not self._running and monotonic() < until:
+        # What a polling lane left in the queues does not wake the lane that sleeps on the sockets.
+        while self._turns or (not self.running and monotonic() < until):
             if taken := self._take_arrived():
                 return taken
         with self._waiting:
@@ -99,7 +100,7 @@ class Intake:
     def done(self, station: Station) -> None:
         with self._books:
             station.running -= 1
-            self._running -= 1
+            self.running -= 1
 
     def _take_arrived(self) -> tuple[Station, list[Item]] | None:
         with self._taking:
@@ -141,7 +142,7 @@ class Intake:
             if queue:
                 self._turns.append(station)
             station.running += bool(batch)
-            self._running += bool(batch)
+            self.running += bool(batch)
         for peer, answers in skipped.items():
             CANCELLED.labels().inc(len(answers))
             peer.send(answers_frame(BatchTimes(), answers))

@@ -37,8 +37,8 @@ def _run_batch(intake: Intake, watchdog: Watchdog, station: Station, batch: list
         else:
             answer = pack_answer(slot, TRUNCATED if found.truncated else FOUND, found.rows.tobytes())
         answers.setdefault(peer, []).append(answer)
-    seconds = result.seconds
-    times = BatchTimes(started, seconds.decode, seconds.preprocess, seconds.inference, seconds.nms)
+    seconds, alone = result.seconds, len(batch) == 1 and intake.running == 1
+    times = BatchTimes(started, seconds.decode, seconds.preprocess, seconds.inference, seconds.nms, alone)
     for peer, items in answers.items():
         peer.send(answers_frame(times, items))
     intake.done(station)

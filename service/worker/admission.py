@@ -50,7 +50,7 @@ class Ticket:
         self.images, self.ahead, self.receive, self.pixels = images, ahead, receive, 0
         self.since = monotonic()
         self.watcher: asyncio.Task[None] | None = None
-        self._task = cast(asyncio.Task[Any], asyncio.current_task())
+        self._task = cast("asyncio.Task[Any]", asyncio.current_task())
         self._failure: TrtserveError | None = None
 
     def abort(self, failure: TrtserveError) -> None:

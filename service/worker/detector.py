@@ -142,7 +142,7 @@ class Detector:
         reply = await link.ask(model.key, picture, options)
         if reply is None:
             return overloaded("bytes")
-        outcome, payload, (started, decode, preprocess, inference, nms) = reply
+        outcome, payload, (started, decode, preprocess, inference, nms, _) = reply
         if outcome == STALE:
             return None
         if outcome > STALE:

@@ -12,6 +12,7 @@ from detection.errors import NotFoundError, UnavailableError
 from detection.pictures import Picture
 from service.wire import STATE, BatchTimes, RunnerState, ServedModel, pack_request, split_frames, unpack_answers
 from service.worker.arena import Arena
+from service.worker.polling import BusyPoll
 
 Reply = tuple[int, bytes, BatchTimes]
 """An answer's outcome and payload, and its batch's times."""
@@ -27,12 +28,13 @@ class Link(asyncio.Protocol):
 
     state: RunnerState
 
-    def __init__(self, arena: Arena, on_state: Callable[["Link"], None]) -> None:
+    def __init__(self, arena: Arena, on_state: Callable[["Link"], None], polling: BusyPoll) -> None:
         self.pending: dict[int, asyncio.Future[Reply]] = {}
-        self._arena, self._on_state = arena, on_state
+        self._arena, self._on_state, self._polling = arena, on_state, polling
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._unread = b""
+        self._unsent: list[bytes] = []
 
     async def ask(self, key: int, picture: Picture, options: bytes) -> Reply | None:
         """Has a picture run, or returns None if the arena is full. If cancelled, the runner skips the picture."""
@@ -41,8 +43,13 @@ class Link(asyncio.Protocol):
             return None
         reply: asyncio.Future[Reply] = self._loop.create_future()
         self.pending[slot] = reply
-        # uvloop joins the writes of one turn of the loop into one system call.
-        self._transport.write(pack_request(slot, key, picture, options))
+        self._unsent.append(pack_request(slot, key, picture, options))
+        if len(self.pending) == 1:
+            self._flush()
+            self._polling.sent()
+        elif len(self._unsent) == 1:
+            # A busy worker's requests from one turn of the loop share a system call, on both sides.
+            self._loop.call_soon(self._flush)
         try:
             return await reply
         except asyncio.CancelledError:
@@ -62,6 +69,7 @@ class Link(asyncio.Protocol):
             else:
                 for slot, outcome, payload, times in unpack_answers(body):
                     self._settle(slot, (outcome, payload, times))
+                    self._polling.answered(times.alone)
 
     def connection_lost(self, exc: Exception | None) -> None:
         for slot in list(self.pending):
@@ -73,6 +81,11 @@ class Link(asyncio.Protocol):
     def is_open(self) -> bool:
         return not self._transport.is_closing()
 
+    def _flush(self) -> None:
+        if self._unsent and self.is_open:
+            self._transport.write(b"".join(self._unsent))
+        self._unsent.clear()
+
     def _settle(self, slot: int, reply: Reply) -> None:
         future = self.pending.pop(slot)
         self._arena.free(slot)
@@ -83,9 +96,9 @@ class Link(asyncio.Protocol):
 class Runners:
     """What the runners that are up can serve. They alone know which engine is active."""
 
-    def __init__(self, sockets: Sequence[Path], arena: Arena) -> None:
+    def __init__(self, sockets: Sequence[Path], arena: Arena, busy_poll: float = 0) -> None:
         self.links: list[Link] = []
-        self._sockets, self._arena = sockets, arena
+        self._sockets, self._arena, self._polling = sockets, arena, BusyPoll(busy_poll)
 
     async def stay_connected(self) -> None:
         """Runs until it is cancelled."""
@@ -138,7 +151,8 @@ class Runners:
                 connection.connect(str(path))
                 socket.send_fds(connection, [b"\0"], [self._arena.fd])
                 transport, link = await asyncio.get_running_loop().create_unix_connection(
-                    lambda: Link(self._arena, self._adopt), sock=socket.socket(fileno=connection.detach())
+                    lambda: Link(self._arena, self._adopt, self._polling),
+                    sock=socket.socket(fileno=connection.detach()),
                 )
                 try:
                     await link.closed

@@ -9,6 +9,7 @@ from PIL import Image
 
 from service.api.app import create_app
 from service.api.front import Front
+from service.http.connection import Connection
 from service.instance import Orders
 
 
@@ -28,7 +29,7 @@ def main(orders: Orders) -> None:
     config = uvicorn.Config(
         Front(create_app(orders.instance, orders.role)),
         loop="uvloop",
-        http="httptools",
+        http=Connection,  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         interface="asgi3",

@@ -3,6 +3,7 @@
 from starlette.types import Receive, Scope
 
 from detection.errors import TooLargeError
+from service.http.exchange import WHOLE_BYTES
 from service.settings import Settings, past_limit
 from service.worker.admission import Admission, ClientGoneError, Ticket, overloaded
 
@@ -26,6 +27,9 @@ class Uploads:
         if admission.bytes and admission.bytes + declared > settings.queue_bytes:
             raise overloaded("bytes")
 
+        # A small body is gathered before any of it comes here, so it counts in full from the start.
+        held = declared if declared <= WHOLE_BYTES else 0
+        admission.bytes += held
         chunks, size, ticket = [], 0, Ticket()
         admission.uploading[ticket] = None
         try:
@@ -36,16 +40,17 @@ class Uploads:
                         raise ClientGoneError("The client hung up.")
                     chunks.append(message["body"])
                     size += len(chunks[-1])
-                    admission.bytes += len(chunks[-1])
+                    if size > held:
+                        admission.bytes, held = admission.bytes + size - held, size
                     if size > limit:
                         raise self._too_large(one_image)
-                    if admission.bytes > max(settings.queue_bytes, size):
+                    if admission.bytes > max(settings.queue_bytes, held):
                         raise overloaded("bytes")
                     if not message.get("more_body"):
                         return b"".join(chunks)
         finally:
             del admission.uploading[ticket]
-            scope[_HELD] = size
+            scope[_HELD] = held
 
     def release(self, scope: Scope) -> None:
         """Called once for every request, when it has been answered."""

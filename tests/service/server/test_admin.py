@@ -110,7 +110,7 @@ def test_an_image_decoded_for_one_engine_is_redone_for_the_next(server, module_s
     connection = begin_request(
         server.url, slow[:-1], len(slow), "/v1/models/swap/detect", headers=[f"X-API-Key: {KEY}"]
     )
-    wait_until(lambda: server.metric("trtserve_queue_bytes") == len(slow) - 1)
+    wait_until(lambda: server.metric("trtserve_queue_bytes") >= len(slow) - 1)
     with frozen(*server.children("worker")):
         connection.sendall(slow[-1:])
         module_store.activate("swap", demo)

@@ -21,7 +21,7 @@ DETECT = "/v1/models/demo/detect"
 
 @pytest.fixture(scope="module")
 def server(module_store):
-    with Server(module_store.root, workers=2, runners=2) as server:
+    with Server(module_store.root, workers=2, runners=2, busy_poll=0.003) as server:
         yield server
 
 

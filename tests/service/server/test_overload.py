@@ -60,7 +60,7 @@ def test_bytes_are_bounded_even_before_they_are_whole_images(server, jpeg):
     with ExitStack() as stack:
         for _ in range(3):
             stack.enter_context(begin_request(server.url, bytes(999_000), length=1_000_000))
-        wait_until(lambda: server.metric("trtserve_queue_bytes") == 3 * 999_000)
+        wait_until(lambda: server.metric("trtserve_queue_bytes") == 3_000_000)
         assert_refused(server.detect(jpeg), "Too many bytes")
         assert_refused(server.detect(iter([jpeg])), "Too many bytes")
 

@@ -1,8 +1,10 @@
 """The runner's parts in one process, for the orders of events that real processes cannot be made to repeat."""
 
+import asyncio
 import socket
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -15,6 +17,7 @@ from service.runner.roster import Roster
 from service.runner.watchdog import Watchdog
 from service.settings import Settings
 from service.worker.arena import Arena
+from service.worker.polling import BusyPoll
 from tests.servers import wait_until
 
 
@@ -118,3 +121,25 @@ def test_an_engine_that_goes_blind_turns_readiness_off_until_it_sees_again(demo_
 
     monkeypatch.undo()
     assert "demo" in state_once(lambda state: state.obstacle is None).models
+
+
+def test_a_worker_polls_only_for_a_lone_client_and_only_for_a_while():
+    async def turns_during(event):
+        polling, loop = BusyPoll(0.05), asyncio.get_running_loop()
+        with mock.patch.object(loop, "call_soon", wraps=loop.call_soon) as call_soon:
+            event(polling)
+            await asyncio.sleep(0.1)
+            turns = call_soon.call_count
+            await asyncio.sleep(0.05)
+            assert call_soon.call_count < turns + 4
+        return turns
+
+    def lone(polling):
+        polling.sent()
+        polling.answered(alone=True)
+
+    def crowded(polling):
+        polling.answered(alone=False)
+        polling.sent()
+
+    assert asyncio.run(turns_during(crowded)) < asyncio.run(turns_during(lone))

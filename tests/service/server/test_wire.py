@@ -47,7 +47,10 @@ answers = st.lists(st.tuples(keys, st.integers(0, 599), st.binary(max_size=100))
 
 
 @seeded
-@given(st.lists(st.tuples(st.builds(wire.BatchTimes, *[shares] * 5), answers), max_size=5), st.integers(1, 300))
+@given(
+    st.lists(st.tuples(st.builds(wire.BatchTimes, *[shares] * 5, st.booleans()), answers), max_size=5),
+    st.integers(1, 300),
+)
 def test_answers_survive_any_split_of_the_stream(batches, size):
     stream = b"".join(
         wire.answers_frame(times, [wire.pack_answer(*item) for item in items]) for times, items in batches
