@@ -68,7 +68,7 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.pause_reading()
 
     def pause_writing(self) -> None:
-        self.writable = asyncio.Event()
+        self.writable, self._idle_since = asyncio.Event(), self._loop.time()
 
     def resume_writing(self) -> None:
         if self.writable is not None:
@@ -199,8 +199,9 @@ class Connection(asyncio.BufferedProtocol):
         return bool(self._exchanges) and not self._exchanges[0].answered
 
     def _close_if_idle(self) -> None:
-        """One timer for the connection, and not one for each request. It also ends a head that never finishes."""
-        left = self._idle_limit - (0 if self._is_busy() else self._loop.time() - self._idle_since)
+        """One timer for all of a connection's requests. A client that stalls in a head, or stops reading, is idle."""
+        working = self._is_busy() and self.writable is None
+        left = self._idle_limit - (0 if working else self._loop.time() - self._idle_since)
         if left > 0.01:
             self._timer = self._loop.call_later(left, self._close_if_idle)
         else:

@@ -1,5 +1,6 @@
 import io
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 import pytest
@@ -106,19 +107,17 @@ def test_an_image_decoded_for_one_engine_is_redone_for_the_next(server, module_s
     server.admin.post("/admin/models/swap/activate", json={"engine": job["engine"]})
     slow = encode(Image.fromarray(scene.pixels).resize((6000, 4500)), "JPEG", progressive=True)
 
-    # The worker reads the request only after the switch, but ahead of the runner's news of it.
-    connection = begin_request(
-        server.url, slow[:-1], len(slow), "/v1/models/swap/detect", headers=[f"X-API-Key: {KEY}"]
-    )
-    wait_until(lambda: server.metric("trtserve_queue_bytes") >= len(slow) - 1)
-    with frozen(*server.children("worker")):
-        connection.sendall(slow[-1:])
-        module_store.activate("swap", demo)
-        server.wait_for_output(f'"model":"swap","engine":"{demo}"')
-    status, _, reply = read_reply(connection)
-    assert (status, reply["engine"]) == (200, demo)
-    assert reply["results"] == server.detect(slow).json()["results"]
-    assert server.metric("trtserve_cpu_decodes_total", model="swap") == 2
+    with ThreadPoolExecutor(1) as pool:
+        # These are decoded one after another, which leaves time to stop the worker in the middle.
+        posted = pool.submit(server.http.post, "/v1/models/swap/detect", files=[("image", ("a.jpg", slow))] * 4)
+        wait_until(lambda: server.metric("trtserve_queue_depth") == 4)
+        with frozen(*server.children("worker")):
+            module_store.activate("swap", demo)
+            server.wait_for_output(f'"model":"swap","engine":"{demo}"', 60)
+    reply = posted.result().json()
+    assert reply["engine"] == demo
+    assert reply["results"] == [server.detect(slow).json()["results"][0] | {"filename": "a.jpg"}] * 4
+    assert server.metric("trtserve_cpu_decodes_total", model="swap") == 8
 
 
 def test_an_engine_that_fails_its_known_images_never_replaces_a_working_one(server, module_store, jpeg):

@@ -6,6 +6,7 @@ import http.client
 import json
 import socket
 import threading
+import time
 
 import httpx
 import pytest
@@ -26,13 +27,15 @@ async def echo(scope, receive, send):
         digest.update(message.get("body", b""))
         largest, more = max(largest, len(message.get("body", b""))), message.get("more_body")
     body = json.dumps({"path": path, "sha": digest.hexdigest(), "largest": largest}).encode()
+    body += bytes(30_000_000 * (path == "/huge"))
     headers = {
         "/stream": [],
+        "/huge": [],
         "/inject": [(b"name", b"a\r\nset-cookie: b")],
     }.get(path, [(b"content-length", b"%d" % len(body))])
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body[:5], "more_body": True})
-    await send({"type": "http.response.body", "body": body[5:]})
+    await send({"type": "http.response.body", "body": body[:-5], "more_body": True})
+    await send({"type": "http.response.body", "body": body[-5:]})
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +152,11 @@ def test_a_request_is_answered_though_garbage_follows_it(url):
     assert read_reply(begin_request(url, b"body and more", 4, "/slow"))[2]["sha"] == sha(b"body")
 
 
-def test_idle_connections_and_unfinished_heads_are_closed(url):
+def test_clients_that_idle_stall_or_stop_reading_are_disconnected(url):
+    deaf = begin_request(url, path="/huge")
+    assert deaf.recv(12) == b"HTTP/1.1 200"
+    time.sleep(0.5)
     idle, unfinished = begin_request(url, path="/"), connect(url)
     unfinished.sendall(b"GET / HTTP/1.1\r\nHost")
     assert until_closed(idle).startswith(b"HTTP/1.1 200") and until_closed(unfinished) == b""
+    assert len(until_closed(deaf)) < 30_000_000
