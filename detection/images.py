@@ -32,7 +32,8 @@ def decode_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Pixels:
             return _decode_jpeg(data, max_pixels)
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             check_size(image.width, image.height, max_pixels)
-            return _rgb(ImageOps.exif_transpose(image))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _rgb(image)
     except UnidentifiedImageError:
         raise NotAnImageError(f"This is not an image in a readable format ({', '.join(FORMATS)}).") from None
     except (TrtserveError, MemoryError):
@@ -75,4 +76,5 @@ def _rgb(image: Image.Image) -> Pixels:
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif "transparency" in image.info:
         image = image.convert("RGBA")
-    return cast(Pixels, np.asarray(image.convert("RGB")))
+    # Converting copies even an RGB image, which at the size limit is 400 MB.
+    return cast(Pixels, np.asarray(image if image.mode == "RGB" else image.convert("RGB")))

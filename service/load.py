@@ -18,7 +18,10 @@ import numpy as np
 from detection.errors import InvalidError, UnavailableError
 
 _TIMEOUT = 60
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 
 
 @dataclass(frozen=True, slots=True)
