@@ -17,6 +17,10 @@ _MAX_DRIFT = 0.05
 _LEAST_MAP50 = 0.05
 """Under this the annotations are not of these photos, and an engine that found nothing would lose nothing."""
 _FEW_OBJECTS = 100
+_FEW_ANNOTATED = 100
+"""On fewer photos than this, true mAP can stand still or rise by chance, so the estimate has to pass too."""
+_LOST_RECALL, _LOST_OBJECTS = 0.25, 10
+"""The estimate counts objects, while mAP counts classes alike. So a rare class could vanish within the limit."""
 
 
 class TrueAccuracy(Record):
@@ -69,16 +73,12 @@ def judge(check: Check, baseline: Sequence[Detections], found: Sequence[Detectio
     agreement = check.agreement
     if agreement is None:
         return _judge_synthetic(baseline, found, remedy)
-    if check.accuracy is None:
-        loss = agreement.loss
-        amount = f"an estimated {loss:.2f} points of mAP50-95 against the float model"
-    else:
-        before, after = 100 * check.accuracy.float_map50_95, 100 * check.accuracy.engine_map50_95
-        loss = before - after
-        amount = f"{max(loss, 0):.2f} points of true mAP50-95, from {before:.2f} to {after:.2f}"
-    max_drift = _MAX_DRIFT * max(1, check.max_loss / DEFAULT_MAX_LOSS)
+    loss, amount = _loss(check, agreement)
+    leeway = max(1, check.max_loss / DEFAULT_MAX_LOSS)
+    max_drift = _MAX_DRIFT * leeway
     drifted = abs(agreement.score_drift) > max_drift
-    passed = loss <= check.max_loss and not drifted
+    lost = [part for part in agreement.worst_classes if part.objects >= _LOST_OBJECTS and part.recall < _LOST_RECALL]
+    passed = loss <= check.max_loss and not drifted and (leeway > 1 or not lost)
     sentences = [
         f"It loses {amount} (limit {check.max_loss:g}), on {_photos(check)}.",
         f"It finds {agreement.recall:.1%} of the float model's {agreement.objects} objects, "
@@ -86,6 +86,7 @@ def judge(check: Check, baseline: Sequence[Detections], found: Sequence[Detectio
     ]
     if drifted:
         sentences.append(f"That is past the limit of {max_drift:.2g}, so thresholds would stop working.")
+    sentences += [f"Of the {part.objects} objects of class {part.name} it finds {part.recall:.0%}." for part in lost]
     if agreement.objects < _FEW_OBJECTS:
         sentences.append("So few objects make this a rough figure: more photos would firm it up.")
     if not passed:
@@ -106,6 +107,17 @@ def remedy_for(options: BuildOptions, precision: str, *, calibrated: bool) -> st
     else:
         steps.append("`trtserve compare` to find the layer that differs")
     return f"Try {', or '.join(steps)}."
+
+
+def _loss(check: Check, agreement: Agreement) -> tuple[float, str]:
+    """The loss that the limit applies to, as a number and in words."""
+    estimate = agreement.loss, f"an estimated {agreement.loss:.2f} points of mAP50-95 against the float model"
+    if check.accuracy is None:
+        return estimate
+    before, after = 100 * check.accuracy.float_map50_95, 100 * check.accuracy.engine_map50_95
+    if check.images < _FEW_ANNOTATED and agreement.loss > max(check.max_loss, before - after):
+        return estimate
+    return before - after, f"{max(before - after, 0):.2f} points of true mAP50-95, from {before:.2f} to {after:.2f}"
 
 
 def _judge_synthetic(baseline: Sequence[Detections], found: Sequence[Detections], remedy: str) -> Verdict:

@@ -41,6 +41,8 @@ class Manifest(Record):
     precision: Precision
     backend: BackendName
     """Where it was built and checked."""
+    target: str | None = None
+    """That back end's card and TensorRT version."""
     max_batch: int
     optimization_level: int
     verdict: Verdict

@@ -21,6 +21,12 @@ def load_engine(store: Store, backend: Backend, manifest: Manifest) -> Engine:
 
 def ensure_plan(store: Store, backend: Backend, manifest: Manifest, progress: Progress = lambda _: None) -> bytes:
     """An intact plan for this back end. A new one is kept only if it finds what is in the engine's known images."""
+    if manifest.target not in (None, backend.target):
+        _log.warning(
+            "Engine %s was checked on %s. On %s it is tested only on its known images, which cannot show a small "
+            "loss. Run its `trtserve build` on this machine for the full check.",
+            *(manifest.id, manifest.target, backend.target),
+        )
     if (plan := store.plan(manifest, backend.target)) is not None:
         return plan
     with store.lock(f"plan-{manifest.id}-{content_id(backend.target)}"):

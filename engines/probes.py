@@ -26,6 +26,8 @@ _FAINT = 0.02
 _SCORE_SLACK = 0.2
 _SAME_BOX = 0.5
 _SHARE_FOUND = 0.7
+# Rounding moves scores both ways, so over this many boxes it all but cancels.
+_DRIFT_BOXES, _MAX_DRIFT = 10, 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,19 +70,24 @@ def make_probes(
 
 def gross_difference(expected: Sequence[Floats], found: Sequence[Floats]) -> str | None:
     """Says how each image's rows differ from those expected, if by more than rounding can explain."""
-    wanted = matched = 0
+    shifts: list[float | None] = []
     for before, after in zip(expected, found, strict=True):
         was, now = before[:, 4].max(initial=0), after[:, 4].max(initial=0)
         if not abs(was - now) <= _SCORE_SLACK or (was >= _FAINT and not len(after)):
             return f"Its best score in one image is {now:.2f}, where {was:.2f} is expected."
-        confident = before[before[:, 4] >= _CONFIDENT]
-        wanted += len(confident)
-        matched += sum(_is_among(row, after) for row in confident)
-    return f"It finds {matched} of {wanted} expected objects." if matched < round(_SHARE_FOUND * wanted) else None
+        shifts += [_score_shift(row, after) for row in before[before[:, 4] >= _CONFIDENT]]
+    matched = [shift for shift in shifts if shift is not None]
+    if len(matched) < round(_SHARE_FOUND * len(shifts)):
+        return f"It finds {len(matched)} of {len(shifts)} expected objects."
+    if len(matched) >= _DRIFT_BOXES and abs(drift := np.mean(matched)) > _MAX_DRIFT:
+        return f"The scores of {len(matched)} expected objects move by {drift:+.2f} on average."
+    return None
 
 
-def _is_among(row: Floats, rows: Floats) -> bool:
+def _score_shift(row: Floats, rows: Floats) -> float | None:
+    """How far the score of the same box among `rows` is from the row's, or None if the box is not there."""
     rows = rows[(rows[:, 5] == row[5]) & (np.abs(rows[:, 4] - row[4]) <= _SCORE_SLACK)]
     shared = (np.minimum(rows[:, 2:4], row[2:4]) - np.maximum(rows[:, :2], row[:2])).clip(0).prod(axis=1)
     areas = (rows[:, 2:4] - rows[:, :2]).prod(axis=1) + (row[2:4] - row[:2]).prod()
-    return bool((shared >= _SAME_BOX * (areas - shared)).any())
+    shifts = rows[shared >= _SAME_BOX * (areas - shared), 4] - row[4]
+    return float(min(shifts, key=abs)) if len(shifts) else None

@@ -3,6 +3,7 @@ import pytest
 
 from calibration.agreement import CHECK_OPTIONS, DEFAULT_MAX_LOSS
 from detection.results import Detections
+from detection.scoring import Truth
 from engines import gate
 from engines.exam import Exam
 
@@ -42,3 +43,22 @@ def test_the_same_boxes_with_lower_scores_are_rejected_unless_the_limit_is_raise
 def test_a_blind_engine_is_rejected_on_drawn_images_too():
     assert verdict_on(ROWS, synthetic=True).passed
     assert not verdict_on(ROWS[:0], synthetic=True).passed
+
+
+def test_a_rare_class_that_vanishes_is_rejected_though_the_estimate_is_small():
+    cats = np.float32([[20 * n, 0, 20 * n + 18, 18, 0.9, 0] for n in range(30)])
+    baseline = [Detections(np.vstack([cats, ROWS[1:2]]))] * 12 + [Detections(cats)] * 28
+    found, exam = [Detections(cats)] * PHOTOS, Exam([b""] * PHOTOS, CHECK_OPTIONS, "key")
+    strict, lenient = (
+        gate.judge(gate.measure(exam, baseline, found, ("cat", "dog"), limit), baseline, found, "")
+        for limit in (DEFAULT_MAX_LOSS, 5)
+    )
+    assert strict.loss < DEFAULT_MAX_LOSS and not strict.passed and lenient.passed
+    assert "12 objects of class dog it finds 0%" in lenient.message
+
+
+def test_a_few_annotated_photos_cannot_hide_a_loss():
+    only_the_cat = [Truth(ROWS[:1, :4], np.array([0]))] * PHOTOS
+    assert "true mAP50-95" in verdict_on(ROWS, truths=only_the_cat).message
+    verdict = verdict_on(ROWS[:2], truths=only_the_cat)
+    assert not verdict.passed and "an estimated" in verdict.message

@@ -35,11 +35,15 @@ def test_a_loaded_engine_sees_its_known_images(demo_store):
         assert known.fault(engine) is None
 
 
-def test_another_target_gets_a_plan_of_its_own(store):
+def test_another_target_gets_a_plan_of_its_own_and_a_warning_at_every_load(store, caplog):
     manifest = store.resolve("demo")
     assert store.plan(manifest, OtherMachine.target) is None
     assert ensure_plan(store, OtherMachine(), manifest) == store.plan(manifest, OtherMachine.target)
     assert len(plans(store)) == 2
+    for backend, warned in ((OtherMachine(), True), (CpuBackend(), False)):
+        caplog.clear()
+        ensure_plan(store, backend, manifest)
+        assert ("cannot show a small loss" in caplog.text) == warned
 
 
 def test_a_damaged_plan_is_compiled_again(store, caplog):
@@ -67,6 +71,8 @@ def test_a_new_plan_that_is_blind_is_not_kept(store):
         ([[10, 10, 50, 50, 0.05, 1]], [[60, 10, 99, 50, 0.03, 2]], False),
         ([[10, 10, 50, 50, 0.05, 1]], [], True),
         ([], [], False),
+        ([[10, 10, 50, 50, 0.9, 1]] * 10, [[10, 10, 50, 50, 0.87, 1]], False),
+        ([[10, 10, 50, 50, 0.9, 1]] * 10, [[10, 10, 50, 50, 0.78, 1]], True),
     ],
 )
 def test_rounding_is_told_from_breakage(expected, found, differs):
