@@ -68,6 +68,7 @@ def build_engine(
     order = read_order(name, source, options, photos, annotations, backend, tracker)
     # Replicas that start together with the same command wait here, and then find the first one's engine.
     with store.lock(f"build-{order.id}"), explained(store.root):
+        store.sweep_caches()
         reused = store.is_sound(order.id)
         if reused:
             manifest = store.manifest(order.id)
@@ -123,6 +124,7 @@ def _build(order: Order, store: Store, backend: Backend, tracker: Tracker) -> Ma
         spec=spec,
         precision=precision,
         backend=backend.name,
+        target=backend.target,
         max_batch=max_batch,
         optimization_level=options.optimization_level,
         verdict=verdict,
@@ -158,7 +160,10 @@ def _build(order: Order, store: Store, backend: Backend, tracker: Tracker) -> Ma
 def _quantize(order: Order, rewritten: Rewritten, store: Store, tracker: Tracker) -> Quantized:
     if not order.calibrating or order.photos is None:
         tracker.begin("quantize")
-        tracker.note("The model has its own Q/DQ nodes, which are kept as they are.")
+        tracker.note(
+            "The model has its own Q/DQ nodes, which are kept as they are. The engine is checked against this file, "
+            "so what they have cost it already is not measured."
+        )
         return keep_quantized(rewritten.graph)
     tracker.begin("calibrate")
     options = order.options

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import tee
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,17 @@ import onnx
 from numpy.typing import NDArray
 
 from calibration.sessions import Session
+from detection.errors import InvalidError, TrtserveError
 from detection.images import decode_image
 from detection.letterbox import letterbox
-from detection.results import Floats
+from detection.results import Floats, Pixels
 from detection.spec import ModelSpec, Record
 from engines.graph.editing import Index, copy_of, set_outputs, with_shapes
 from engines.graph.inspection import inspect_model
 from engines.graph.rewrite import rewrite
 from engines.manifest import Manifest
 from engines.options import BuildOptions
-from engines.running import ImageFile, read_image
+from engines.running import read_image
 from engines.runtime.protocol import Backend, Progress
 from engines.store import GRAPH, REPORT, SOURCE, Store
 
@@ -79,9 +81,13 @@ class _Tally:
 
 
 def compare(
-    store: Store, backend: Backend, manifest: Manifest, photos: Sequence[ImageFile], progress: Progress = lambda _: None
+    store: Store, backend: Backend, manifest: Manifest, photos: Sequence[Path], progress: Progress = lambda _: None
 ) -> list[Comparison]:
     """On the photos together, then on each edge input. The float side runs on the CPU."""
+    if manifest.precision == "fp16" and backend.name == "cpu":
+        raise InvalidError("The cpu back end has no fp16, so it would find no error. Compare this engine on a GPU.")
+    for photo in photos:  # A bad file is refused now, and not after TensorRT's build.
+        _pixels(photo)
     graph = onnx.load_model_from_string(store.read(manifest.id, GRAPH))
     reference = _float_graph(store, manifest)
     present = Index(graph).producer
@@ -126,13 +132,20 @@ def _exposing(model: onnx.ModelProto, tensors: list[str]) -> onnx.ModelProto:
     return with_shapes(model)
 
 
-def _inputs(photos: Sequence[ImageFile], spec: ModelSpec) -> Iterator[Floats]:
+def _inputs(photos: Sequence[Path], spec: ModelSpec) -> Iterator[Floats]:
     for photo in photos:
-        yield letterbox(decode_image(read_image(photo)), spec)[None]
+        yield letterbox(_pixels(photo), spec)[None]
     shape = (spec.height, spec.width, 3)
     noise = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     for pixels in (np.zeros(shape, np.uint8), np.full(shape, 255, np.uint8), noise):
         yield letterbox(pixels, spec)[None]
+
+
+def _pixels(photo: Path) -> Pixels:
+    try:
+        return decode_image(read_image(photo))
+    except TrtserveError as error:
+        raise InvalidError(f"{photo} cannot be used, so leave it out. {error}") from None
 
 
 def _summary(inputs: str, layers: list[LayerError]) -> Comparison:

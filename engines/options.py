@@ -12,7 +12,7 @@ from engines.runtime.protocol import Precision
 
 RangeMethod = Literal["mse", "entropy", "percentile", "max"]
 
-_Side = Annotated[int, Field(ge=32, le=8192)]
+_Side = Annotated[int, Field(ge=32, le=4096)]
 
 
 class BuildOptions(Record):

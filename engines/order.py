@@ -57,6 +57,8 @@ def read_order(
     tracker.note(*exam.notes)
     if options.keep_float and not calibrating:
         tracker.note("--keep-float has no effect, since this build does not calibrate.")
+    if options.max_loss is not None and exam.synthetic:
+        tracker.note("--max-loss has no effect, since without --calibration no loss is measured.")
     max_loss = DEFAULT_MAX_LOSS if options.max_loss is None else options.max_loss
     engine = content_id(
         _RECIPE,
@@ -74,4 +76,6 @@ def _precision(asked: Precision | None, quantized: bool, has_photos: bool, backe
         raise InvalidError(f"The model has Q/DQ nodes, so it builds only as int8. For {asked}, give its float export.")
     if asked == "int8" and not (quantized or has_photos):
         raise InvalidError(f"int8 needs at least {MIN_PHOTOS} photos to calibrate on. Give them with --calibration.")
+    if asked == "fp16" and backend.name == "cpu":
+        raise InvalidError("The cpu back end has no fp16. Use --precision fp32 or int8, or build on a GPU.")
     return asked or ("int8" if quantized or has_photos else "fp32" if backend.name == "cpu" else "fp16")

@@ -67,7 +67,11 @@ def image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs: list[onnx.ValueInfoProto] = [value for value in model.graph.input if value.name not in weights]
     if len(inputs) != 1:
-        raise InvalidError(f"The model has {len(inputs)} inputs. Export it with the image as its only input.")
+        names = ", ".join(repr(value.name[:40]) for value in inputs[:4])
+        raise InvalidError(
+            f"The model has {len(inputs)} inputs ({names}). Give a YOLO-style detector whose only input is the "
+            f"image, as from {_EXPORT}."
+        )
     shape = shape_of(inputs[0])
     if len(shape) != 4 or shape[1] not in (0, 3) or shape[3] == 3:
         raise InvalidError(

@@ -1,5 +1,6 @@
 """The store as a folder: its format version, locks and atomic writes."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from engines.names import check_name
 from engines.store.durable import StoreError, discard, explained, publish, scratch_folder
 
 _Stored = TypeVar("_Stored", bound=BaseModel)
+_ABANDONED_SECONDS = 3600
 
 
 class _Marker(Record):
@@ -79,6 +81,13 @@ class StoreFolder:
         """Removes a folder of the store at once."""
         with explained(self.root):
             discard(folder, self._scratch)
+
+    def sweep_caches(self) -> None:
+        """Removes the half-written cache files of killed builds. They have no lock to ask, so their age decides."""
+        for path in (*self.ranges.glob(".*.npz"), *self.timing.glob("tmp*")):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
 
     def _read_record(self, path: Path, kind: type[_Stored], remedy: str) -> _Stored:
         try:

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -134,6 +135,27 @@ def test_without_photos_a_model_that_finds_nothing_passes_and_says_how_little_th
     verdict = built.manifest.verdict
     assert verdict.passed and verdict.loss is None and not built.activated
     assert "Accuracy was not measured" in verdict.message and "finds no objects" in verdict.message
+
+
+def test_a_limit_that_cannot_be_applied_is_pointed_out(store):
+    assert any("--max-loss has no effect" in note for note in report_of(store, build(store, max_loss=0.1)).notes)
+
+
+def test_a_build_sweeps_the_partial_caches_of_killed_ones(store):
+    abandoned = [store.ranges / ".0a1b.npz", store.timing / "tmpx1y2"]
+    kept = [store.ranges / "histograms-0a1b.npz", store.timing / "0a1b.cache", store.ranges / ".being-written.npz"]
+    for path in abandoned + kept:
+        path.touch()
+    for path in abandoned + kept[:2]:
+        os.utime(path, (0, 0))
+    build(store)
+    assert {*store.ranges.iterdir(), *store.timing.iterdir()} == set(kept)
+
+
+def test_an_fp16_engine_is_not_compared_on_the_cpu_where_it_would_look_exact(demo_store):
+    manifest = demo_store.resolve("demo").model_copy(update={"precision": "fp16"})
+    with pytest.raises(InvalidError, match="on a GPU"):
+        compare(demo_store, CpuBackend(), manifest, [])
 
 
 def test_photos_with_nothing_in_them_are_refused(store, tmp_path):
