@@ -154,7 +154,7 @@ def _read_coco(file: Path, photos: Sequence[Path], classes: _Classes) -> tuple[d
         size = (image.width, image.height) if image.width and image.height else None
         found[photo] = Labelled(tuple(rows[image.id]), size=size)
     missing = len(photos) - len(found)
-    return found, [f"{missing} photos are not in {file.name}, and were left out."] if missing else []
+    return found, [f"{missing} photos are not in {file.name!r}, and were left out."] if missing else []
 
 
 def _read_yolo(folder: Path, photos: Sequence[Path], classes: _Classes) -> tuple[dict[Path, Labelled], list[str]]:
@@ -163,7 +163,7 @@ def _read_yolo(folder: Path, photos: Sequence[Path], classes: _Classes) -> tuple
     places = [folder, *folder.resolve().parents[:2]]
     listed = next((place / name for place in places for name in _CLASS_FILES if (place / name).is_file()), None)
     names = _class_names(listed) if listed else classes.labels
-    notes = [f"Class names are from {listed}." if listed else "No classes.txt was found: class ids are the model's."]
+    notes = [f"Class names are from {str(listed)!r}." if listed else "With no classes.txt, class ids are the model's."]
     matches = _pair(photos, [path.relative_to(folder).as_posix() for path in files], with_suffix=False)
     found = {photo: Labelled(()) for photo in photos}
     for photo, index in matches.items():

@@ -34,7 +34,7 @@ def evaluate(
     found, truths, unreadable = [], [], []
     for done, (photo, seen) in enumerate(zip(labelled, detector.each(labelled, options), strict=True), 1):
         if isinstance(seen, TrtserveError):
-            unreadable.append(f"{photo.name}: {seen}")
+            unreadable.append(f"{photo.name!r}: {seen}")
         else:
             found.append(seen.detections)
             truths.append(annotations.truth(photo, seen.width, seen.height))

@@ -41,7 +41,7 @@ def build(
     request: BuildRequest,
 ) -> None:
     """Build and check an engine, and activate it if it passes."""
-    opened = open_store(store)
+    opened = open_store(store, create=True)
     built = _build_with_progress(opened, backend, model, request)
     if as_json:
         print(opened.read(built.manifest.id, REPORT).decode())
@@ -118,7 +118,8 @@ def _summary(store: Store, built: "Built") -> Iterator[tuple[str, str]]:
     manifest = built.manifest
     report = Report.model_validate_json(store.read(manifest.id, REPORT))
     yield "Model", f"{built.name}: {report.layout} layout, {report.height}x{report.width}, {len(report.labels)} classes"
-    yield "Engine", f"{manifest.id}, {manifest.precision}, {'active' if built.activated else 'not activated'}"
+    active = built.name in store.models() and store.model(built.name).engine == manifest.id
+    yield "Engine", f"{manifest.id}, {manifest.precision}, {'active' if active else 'not activated'}"
     yield "Device", report.device
     yield "Check", f"Passed. {manifest.verdict.message}" if manifest.verdict.passed else "Rejected."
     if fusion := report.fusion:

@@ -30,6 +30,8 @@ def compare(
         say(f"Using {limit} of the {len(files)} images. --limit changes that.")
         files = [files[step * len(files) // limit] for step in range(limit)]
     with chosen_backend(backend) as device, progress_bar("compare") as update:
+        if device.name != manifest.backend:
+            say(f"The engine was built on the {manifest.backend} back end. These figures are for {device.name}.")
         results = comparison.compare(opened, device, manifest, files, update)
     if as_json:
         print(json.dumps({"engine": manifest.id, "comparisons": [result.model_dump() for result in results]}))

@@ -88,18 +88,20 @@ def evaluate(
 
     opened, files = open_store(store), images_in(images)
     options = Options(conf, iou, max_det, multi_label=multi_label)
-    with loaded(opened, backend, opened.resolve(name)) as detector, progress_bar("evaluate") as update:
+    manifest = opened.resolve(name)
+    with loaded(opened, backend, manifest) as detector, progress_bar("evaluate") as update:
         result = evaluation.evaluate(detector, files, annotations, options, update)
     for note in result.notes:
         say(note)
     if as_json:
-        print(result.model_dump_json())
+        settings = {"conf": conf, "iou": iou, "max_det": max_det, "multi_label": multi_label}
+        print(json.dumps(result.model_dump() | {"engine": manifest.id, "settings": settings}))
         return
     parts = [*result.by_class.items(), *((f"({size} objects)", value) for size, value in result.by_size.items())]
     show_table(("Class", "mAP50-95"), [(part, f"{100 * value:6.2f}") for part, value in parts])
     show(
         f"mAP50-95 {100 * result.map50_95:.2f}, mAP50 {100 * result.map50:.2f}, "
-        f"on {result.images} photos with {result.objects} objects.",
+        f"on {result.images} photos with {result.objects} objects (engine {manifest.id}, {manifest.precision}).",
         style="bold",
     )
 

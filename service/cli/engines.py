@@ -9,7 +9,7 @@ import typer
 from detection.errors import ConflictError
 from engines.manifest import Manifest
 from engines.store import GRAPH, REPORT, REPORT_PAGE
-from service.cli.inputs import chosen_backend
+from service.cli.inputs import chosen_backend, warn_if_rejected
 from service.cli.options import BackendOption, JsonOption, NameArgument, StoreOption, open_store
 from service.cli.terminal import say, show, show_table
 
@@ -64,12 +64,14 @@ def export(
     manifest = opened.resolve(name)
     if folder.is_dir() and any(folder.iterdir()):
         raise ConflictError(f"{folder} is not empty. Name a new folder, so that nothing is overwritten.")
+    warn_if_rejected(manifest)
     files = {file: opened.read(manifest.id, file) for file in (GRAPH, REPORT, REPORT_PAGE)}
     files["manifest.json"] = manifest.model_dump_json(indent=1, exclude={"probes", "checksums"}).encode()
     with chosen_backend(backend) as device:
-        # The cpu back end's plan is the graph itself.
         if device.name == "tensorrt":
             files["engine.plan"] = ensure_plan(opened, device, manifest)
+        else:
+            say("There is no engine.plan without a GPU. The cpu back end runs graph.onnx itself.")
     folder.mkdir(parents=True, exist_ok=True)
     for file, data in files.items():
         (folder / file).write_bytes(data)

@@ -57,12 +57,17 @@ def chosen_backend(choice: BackendChoice) -> Iterator[Backend]:
         yield backend
 
 
+def warn_if_rejected(manifest: Manifest) -> None:
+    """A rejected engine may be run and exported, so that it can be studied, but never unawares."""
+    if not manifest.verdict.passed:
+        say(f"Engine {manifest.id} was rejected by its check. {manifest.verdict.message}", style="yellow")
+
+
 @contextmanager
 def loaded(store: Store, choice: BackendChoice, manifest: Manifest) -> Iterator[Detector]:
-    """A stored engine, ready to run. A rejected one runs too, with a warning, so that it can be studied."""
+    """A stored engine, ready to run."""
     from engines.plans import load_engine
 
-    if not manifest.verdict.passed:
-        say(f"Engine {manifest.id} was rejected by its check.", style="yellow")
+    warn_if_rejected(manifest)
     with chosen_backend(choice) as backend, closing(load_engine(store, backend, manifest)) as engine:
         yield Detector(engine, manifest.spec, backend.decodes_jpeg)

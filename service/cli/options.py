@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from detection.errors import NotFoundError
 from detection.labels import read_labels
 from engines.options import BuildOptions, RangeMethod
 from engines.runtime.protocol import BackendChoice, Precision
@@ -49,8 +50,10 @@ class BuildRequest:
     annotations: Path | None = None
 
 
-def open_store(folder: Path | None) -> Store:
-    """The store that --store names."""
+def open_store(folder: Path | None, *, create: bool = False) -> Store:
+    """The store that --store names. Without `create`, a folder that is not there is taken for a typing mistake."""
+    if folder is not None and not create and not folder.expanduser().exists():
+        raise NotFoundError(f"There is no store at {folder}. Check --store, or make one with `trtserve build`.")
     return Store(folder or default_store())
 
 

@@ -40,7 +40,7 @@ def test_coco_classes_are_matched_by_name_and_what_is_left_out_is_said(tmp_path,
     truth = annotations.truth(PHOTO, 200, 100)
     assert truth.boxes.tolist() == [[10, 20, 40, 60]] * 2
     assert (truth.class_ids.tolist(), truth.crowd.tolist()) == ([1, 0], [False, True])
-    assert "1 photos are not in a.json" in annotations.notes[0] and "'dog'" in annotations.notes[1]
+    assert "1 photos are not in 'a.json'" in annotations.notes[0] and "'dog'" in annotations.notes[1]
 
 
 def test_folders_tell_photos_of_one_name_apart(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,7 @@ def test_help_lists_the_commands_without_loading_onnx():
 def test_build_prints_a_summary_and_activates_under_the_files_name(trtserve, store):
     status, out, _ = trtserve("build", DETECTOR)
     assert status == 0 and f"{store.model('detector').engine}, fp32, active" in out
+    assert "fp32, active" in trtserve("build", DETECTOR, "--no-activate").out
 
 
 def test_build_with_json_prints_the_report_alone(trtserve, store, tmp_path, monkeypatch):
@@ -40,7 +42,7 @@ def test_build_with_json_prints_the_report_alone(trtserve, store, tmp_path, monk
     assert store.models().keys() == {"demo"}
 
 
-def test_a_rejected_build_fails_with_the_reason(trtserve, store, scenes):
+def test_a_rejected_build_fails_with_the_reason(trtserve, store, scenes, tmp_path):
     before = store.models()
     options = ("--name", "demo", "--calibration", scenes, "--no-search", "--range-method", "max", "--max-loss", 0)
     status, out, err = trtserve("build", DETECTOR, *options, "--json")
@@ -48,6 +50,7 @@ def test_a_rejected_build_fails_with_the_reason(trtserve, store, scenes):
     assert "is rejected. It loses" in err and "Try --range-method mse" in err
     assert store.models() == before
     assert "rejected" in trtserve("engines", "list").out
+    assert "was rejected" in trtserve("engines", "export", json.loads(out)["engine"], tmp_path / "out").err
 
 
 @pytest.mark.parametrize(
@@ -62,6 +65,7 @@ def test_a_rejected_build_fails_with_the_reason(trtserve, store, scenes):
         (["detect", "other", "a.jpg"], "no model 'other'. The store has demo"),
         (["detect", "demo", "a.jpg", "--conf", "nan"], "conf must be"),
         (["detect", "demo", "a.jpg", "--classes", "car,cow"], "no class 'cow'"),
+        (["compare", "demo", __file__], "test_commands.py cannot be used"),
         (["engines", "rollback", "demo"], "no earlier engine"),
         (["engines", "activate", "demo", "0123456789ab"], "no engine"),
         (["engines", "remove", "demo"], "--model"),
@@ -71,6 +75,12 @@ def test_a_failure_is_one_message_that_names_the_cause(trtserve, arguments, caus
     status, out, err = trtserve(*arguments)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert cause in err
+
+
+def test_a_mistyped_store_is_made_only_by_a_build(trtserve, tmp_path):
+    assert "no store at" in trtserve("engines", "list", "--store", tmp_path / "typo").err
+    assert not (tmp_path / "typo").exists()
+    assert trtserve("build", DETECTOR, "--store", tmp_path / "typo").status == 0
 
 
 def test_inspect_describes_the_model_and_keeps_its_names_text(trtserve, tmp_path):
@@ -122,12 +132,22 @@ def test_evaluate_gives_one_score_for_both_kinds_of_annotation(trtserve, photos,
     coco, yolo = write_coco(tmp_path / "a.json", range(5000, 5008)), write_yolo(tmp_path / "y", range(5000, 5008))
     result = scored(coco)
     assert result["images"] == 8 and result["map50"] > 0.85 and result["by_class"].keys() <= set(LABELS)
+    assert result["settings"] == {"conf": 0.001, "iou": 0.7, "max_det": 300, "multi_label": True}
     assert scored(yolo)["map50_95"] == pytest.approx(result["map50_95"], abs=1e-4)
     assert scored(coco, "--max-det", 1, "--no-multi-label")["map50"] < result["map50"]
     assert scored(coco, "--conf", 1)["map50"] == 0
     (photos / "scene-5000.jpg").write_bytes(b"")
     _, out, err = trtserve("evaluate", "demo", photos, "--annotations", coco)
     assert "on 7 photos" in out and "1 unreadable" in err
+
+
+def test_evaluate_takes_file_names_that_are_not_utf8(trtserve, photos, tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    labels = write_yolo(tmp_path / name, range(5000, 5008))
+    (labels / "classes.txt").write_text("\n".join(LABELS))
+    (photos / f"{name}.jpg").touch()
+    result = json.loads(trtserve("evaluate", "demo", photos, "--annotations", labels, "--json").out)
+    assert result["images"] == 8 and all("caf" in result["notes"][index] for index in (0, -1))
 
 
 def test_compare_prints_each_layer_and_a_conclusion(trtserve, photos):
