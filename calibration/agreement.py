@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calibration.estimate import BOX_POINTS, LARGEST_SHIFT, LOWEST_SCORE, SCORE_POINTS, slack
 from detection.errors import InvalidError
 from detection.results import Detections, Floats, Options
 from detection.scoring import Truth, score
@@ -11,7 +12,7 @@ from detection.spec import Record
 
 DEFAULT_MAX_LOSS = 1.0
 """In mAP50-95 points."""
-CHECK_OPTIONS = Options(conf=0.05, iou=0.7, max_det=300)
+CHECK_OPTIONS = Options(conf=LOWEST_SCORE, iou=0.7, max_det=300)
 """Both sides run with these. Scores far under the serving threshold tell a box that faded from one that vanished."""
 SERVING_CONF = Options().conf
 
@@ -87,7 +88,7 @@ def measure_agreement(reference: Sequence[Detections], found: Sequence[Detection
     whole = part("all", np.ones(len(objects), bool), accuracy.map50_95 if accuracy else 0)
     reported = sum(int((d.scores > SERVING_CONF).sum()) for d in found)
     return Agreement(
-        loss=4 * (1 - whole.map50_95),
+        loss=_estimated_loss(reference, found),
         map50_95=whole.map50_95,
         recall=whole.recall,
         precision=whole.recall * whole.objects / reported if reported else 0,
@@ -108,18 +109,38 @@ def measure_agreement(reference: Sequence[Detections], found: Sequence[Detection
     )
 
 
+def _estimated_loss(reference: Sequence[Detections], found: Sequence[Detections]) -> float:
+    """A box is held against the best that covers it on the other side, so which of two twins NMS kept is no error."""
+    score_errors = box_errors = weight = 0.0
+    for exact, other in zip(reference, found, strict=True):
+        ious = _ious(exact.rows, other.rows)
+        covers = ious >= _SAME_OBJECT_IOU
+        faded = exact.scores - (covers * other.scores).max(axis=1, initial=LOWEST_SCORE)
+        grown = other.scores - (covers.T * exact.scores).max(axis=1, initial=LOWEST_SCORE)
+        shifts = np.minimum(1 - ious.max(axis=1, initial=0), LARGEST_SHIFT) * covers.any(axis=1)
+        score_errors += float(np.square(np.concatenate([faded, grown]).clip(0)).sum())
+        box_errors += float((exact.scores * shifts / slack(exact.scores)).sum())
+        weight += float(exact.scores.sum())
+    # Shifts are averaged before they are squared. The few large ones come from another cell winning NMS, harmlessly.
+    return min(SCORE_POINTS * score_errors / weight + BOX_POINTS * (box_errors / weight) ** 2, 100.0)
+
+
 def _match(reference: Floats, found: Floats) -> Floats:
-    """For each reference row, the score and IoU of the found box of its class that it takes; zeros if none."""
-    matches = np.zeros((len(reference), 2), np.float32)
-    if not len(found):
-        return matches
-    a, b = reference[:, None], found[None]
-    shared = (np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(axis=-1)
-    union = (a[..., 2:4] - a[..., :2]).prod(axis=-1) + (b[..., 2:4] - b[..., :2]).prod(axis=-1) - shared
-    ious = np.where(a[..., 5] == b[..., 5], shared / np.maximum(union, 1e-9), 0)
+    """For each reference row, the score and IoU of the found box that it takes; zeros if none."""
+    matches, ious = np.zeros((len(reference), 2), np.float32), _ious(reference, found)
     for index, row in enumerate(ious):
-        best = int(row.argmax())
-        if row[best] >= _SAME_OBJECT_IOU:
+        if row.max(initial=0) >= _SAME_OBJECT_IOU:
+            best = row.argmax()
             matches[index] = found[best, 4], row[best]
             ious[:, best] = 0
     return matches
+
+
+def _ious(reference: Floats, found: Floats) -> Floats:
+    """`[reference, found]`, with zeros between classes."""
+    a, b = reference[:, None], found[None]
+    shared = (np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(axis=-1)
+    union = (a[..., 2:4] - a[..., :2]).prod(axis=-1) + (b[..., 2:4] - b[..., :2]).prod(axis=-1) - shared
+    # A box in the letterbox's padding is clipped to no area, and still matches itself.
+    same = (a[..., :4] == b[..., :4]).all(axis=-1)
+    return np.where(a[..., 5] == b[..., 5], np.maximum(shared / np.maximum(union, 1e-9), same), 0)

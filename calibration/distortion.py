@@ -10,21 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calibration.estimate import BOX_POINTS, LARGEST_SHIFT, LOWEST_SCORE, SCORE_POINTS, slack
 from detection.heads import Outputs, decode_boxes, decode_scores
 from detection.nms import suppress
 from detection.results import Floats
 from detection.spec import Head, Level
 
-_LOWEST_SCORE = 0.05
 _MOST_BOXES = 100
 _IOU = 0.6
 _NUDGE = 0.02
 _SMALLEST_SIDE = 8
-_LARGEST_ERRORS = np.array([[0.1], [0.1], [0.1], [0.1], [1]], np.float32)
-"""An edge that the model itself is unsure of can jump. Capping it keeps one such box from deciding the whole sum."""
-
-POINTS = 35.0
-"""The loss in mAP50-95 points is about this times the distortion, per unit of `Targets.weight`."""
+_IOU_PER_EDGE = 2.9
+"""The square of 1 - IoU is about this times the sum of the squared errors of four edges, as shares of the size."""
+_LARGEST_ERRORS = np.array([[LARGEST_SHIFT / 2]] * 4 + [[0.3]], np.float32)
+"""When one cell's score falls far, NMS takes its neighbour. The caps keep one such box from deciding the whole sum."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +33,13 @@ class _Cells:
     level: Level
     cells: NDArray[np.intp]
     rows: Floats
+
+    @property
+    def prices(self) -> Floats:
+        """`[5, boxes]`: the points that a squared error costs, in each edge and in the score."""
+        scores = self.rows[:, 4]
+        edge = BOX_POINTS * _IOU_PER_EDGE * scores / slack(scores) ** 2
+        return np.stack([edge] * 4 + [np.full_like(scores, SCORE_POINTS)])
 
 
 class Targets:
@@ -54,11 +60,11 @@ class Targets:
         """The boxes, each counted by its score."""
 
     def distortion(self, outputs: Outputs) -> float:
-        """The sum of the squared errors of the boxes' scores, and of their edges as a share of their size."""
+        """The priced squared errors of the boxes. Divided by `weight`, this is the estimated loss in points."""
         total = 0.0
         for part, exact in zip(self._found, self._exact, strict=True):
             errors = np.abs(self._measures(self._gather(outputs, part), part) - exact)
-            total += float(np.square(np.fmin(errors, _LARGEST_ERRORS)).sum())
+            total += float((part.prices * np.fmin(errors, _LARGEST_ERRORS) ** 2).sum())
         return total
 
     def seeds(self, outputs: Outputs, random: np.random.Generator) -> dict[str, Floats]:
@@ -66,7 +72,7 @@ class Targets:
         seeds = {name: np.zeros(value.shape, np.float32) for name, value in outputs.items()}
         for part, exact in zip(self._found, self._exact, strict=True):
             columns = self._gather(outputs, part)
-            signs = random.choice([-1, 1], exact.shape)
+            signs = random.choice([-1, 1], exact.shape) * np.sqrt(part.prices)
             for name, table in columns.items():
                 # Every channel is nudged in a copy of its own, so that one call decodes them all.
                 copies = {key: np.tile(value, len(table)) for key, value in columns.items()}
@@ -79,7 +85,7 @@ class Targets:
 
     def _scoring_cells(self, outputs: Outputs, level: Level) -> _Cells:
         scores = decode_scores(outputs, self._head, level)
-        cells = np.flatnonzero(scores.max(axis=0) > _LOWEST_SCORE)
+        cells = np.flatnonzero(scores.max(axis=0) > LOWEST_SCORE)
         best = scores[:, cells]
         rows = np.column_stack([decode_boxes(outputs, self._head, level, cells), best.max(axis=0), best.argmax(axis=0)])
         return _Cells(level, cells, rows.astype(np.float32))
@@ -102,4 +108,4 @@ class Targets:
         edges = decode_boxes(columns, self._flat_head, grid, np.arange(count))
         scores = decode_scores(columns, self._flat_head, grid)[rows[:, 5].astype(int), np.arange(count)]
         sides = np.tile((rows[:, 2:4] - rows[:, :2]).clip(_SMALLEST_SIDE), 2)
-        return np.vstack([(edges / sides).T * np.sqrt(rows[:, 4]), scores]).astype(np.float32)
+        return np.vstack([(edges / sides).T, scores]).astype(np.float32)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import reduce
 from operator import add
@@ -28,8 +28,8 @@ from detection.spec import ModelSpec
 RANGES_DONE = 0.35
 """The progress at which the histograms are complete and the search begins."""
 _TUNING_DONE = 0.8
-_FLOAT_ENDS_SHARE = 0.12
-"""The stem and the head's last convolutions start in float, unless they are more of the multiply-adds than this."""
+_FLOAT_STEM_SHARE = 0.1
+"""The stem stays in float unless it is more of the multiply-adds than this. Then the search decides."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,6 @@ class Quantized:
 
     graph: onnx.ModelProto
     report: QuantizationReport
-    factors: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def is_quantized(graph: onnx.ModelProto) -> bool:
@@ -68,18 +67,19 @@ def quantize(
     # Measuring for the widest placement lets other choices of float layers use the same measurements.
     widest = place(network, network.convolutions.keys() - _float_stem(network))
     content = hashlib.sha256(graph.SerializeToString(deterministic=True)).hexdigest()
-    stored = Cache(cache, content, spec.model_dump_json(exclude={"labels"}), photos.key)
+    stored = Cache(
+        cache, content, spec.model_dump_json(exclude={"labels"}), *(photo.digest for photo in photos.calibration)
+    )
 
     def part(start: float, end: float) -> Callable[[float], None]:
         return lambda fraction: progress(start + fraction * (end - start))
 
-    histograms = _histograms(network, spec, widest, photos, stored, part(0, RANGES_DONE))
-    merged = _by_group(widest, histograms)
+    merged = _by_group(widest, _histograms(network, spec, widest, photos, stored, part(0, RANGES_DONE)))
     by_group = {group: choose_range(histogram, settings.method) for group, histogram in merged.items()}
     ranges = {tensor: value for group, value in by_group.items() for tensor in group}
+    peaks = {tensor: histogram.peak for group, histogram in merged.items() for tensor in group}
 
     def tuned() -> Arrays:
-        peaks = {tensor: histogram.peak for tensor, histogram in histograms.items()}
         move, told = settings.method == "mse", part(RANGES_DONE, _TUNING_DONE)
         return tune(network, spec, widest, ranges, peaks, photos.calibration, told, move_ranges=move).to_arrays()
 
@@ -99,7 +99,6 @@ def quantize(
         reasons |= dict.fromkeys(layers - set(result["layers"].tolist()), "sensitive")
         loss = float(result["loss"])
     placement = place(network, layers - reasons.keys())
-    peaks = {tensor: histogram.peak for group, histogram in merged.items() for tensor in group}
     report = QuantizationReport(
         method=settings.method,
         photos=len(photos.calibration),
@@ -113,9 +112,7 @@ def quantize(
 
 
 def _float_from_the_start(network: Network, settings: Settings) -> dict[str, FloatReason]:
-    stem, last = _float_stem(network), network.last()
-    float_head = not settings.int8_head and network.share(network.stem() | last) <= _FLOAT_ENDS_SHARE
-    reasons: dict[str, FloatReason] = dict.fromkeys(last, "head") if float_head else {}
+    reasons: dict[str, FloatReason] = {} if settings.int8_head else dict.fromkeys(network.last(), "head")
     names = list(network.convolutions)
     if not names:
         raise InvalidError("The model has no convolution with constant weights to quantize. Use --precision fp16.")
@@ -127,12 +124,12 @@ def _float_from_the_start(network: Network, settings: Settings) -> dict[str, Flo
                 "and a build's report lists them all."
             )
         reasons |= dict.fromkeys(matches, "pinned")
-    reasons |= dict.fromkeys(stem, "stem")
+    reasons |= dict.fromkeys(_float_stem(network), "stem")
     return reasons
 
 
 def _float_stem(network: Network) -> set[str]:
-    return network.stem() if network.share(network.stem()) <= _FLOAT_ENDS_SHARE else set()
+    return network.stem() if network.share(network.stem()) <= _FLOAT_STEM_SHARE else set()
 
 
 def _histograms(

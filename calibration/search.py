@@ -1,12 +1,13 @@
 """Finds the fewest layers to keep in float. Estimates rank them; a simulation of the whole graph decides how many."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cache
 from itertools import islice
 
 import onnx
 
-from calibration.distortion import POINTS, Targets
+from calibration.distortion import Targets
 from calibration.network import Network
 from calibration.photos import Photo
 from calibration.placement import place
@@ -17,13 +18,12 @@ from detection.letterbox import letterbox
 from detection.results import Floats
 from detection.spec import ModelSpec
 
-_SIMULATED_PHOTOS = 64
-_AIM, _TOLERATED = 0.2, 0.5
+_SIMULATED_PHOTOS = 96
+_AIM, _TOLERATED = 0.4, 0.6
 """Shares of the check's limit. The search settles for the second once the first would cost too much speed."""
 _FAST_SHARE = 0.85
 """Of the multiply-adds, in INT8."""
 _LAYER_PRICE = 0.02
-"""The reformats around a float layer are priced like this share of the multiply-adds."""
 
 
 def estimated_loss(network: Network, convolutions: Set[str], costs: Mapping[str, float]) -> float:
@@ -75,14 +75,18 @@ def _retreat(network: Network, layers: frozenset[str], costs: Mapping[str, float
         spared = [*groups, *((tensor,) for group in groups if len(group) > 1 for tensor in group)]
         moves = [layers & {node.name for tensor in tensors for node in network.readers[tensor]} for tensors in spared]
         before = estimated_loss(network, layers, costs)
-        worth = {
-            move: (before - estimated_loss(network, layers - move, costs))
-            / (len(move) * _LAYER_PRICE + network.share(move))
-            for move in moves
-            if move
-        }
+        gains = {move: before - estimated_loss(network, layers - move, costs) for move in moves if move}
+        worth = {move: gain / _price(network, move) for move, gain in gains.items()}
         layers -= max(worth, key=worth.__getitem__)
         yield layers
+
+
+def _price(network: Network, layers: Set[str]) -> float:
+    """Roughly the share of the engine's time that float would add: for arithmetic, for memory and for reformats."""
+    sizes = {name: math.prod(network.shapes.get(layer.output, ())) for name, layer in network.convolutions.items()}
+    return (
+        network.share(layers) + sum(sizes[name] for name in layers) / sum(sizes.values()) + len(layers) * _LAYER_PRICE
+    )
 
 
 class _Simulation:
@@ -99,7 +103,7 @@ class _Simulation:
     def loss(self, graph: onnx.ModelProto) -> float:
         session = Session(graph)
         distortion = sum(targets.distortion(self._run(session, photo)) for photo, targets in self._cases)
-        return POINTS * distortion / sum(targets.weight for _, targets in self._cases)
+        return distortion / sum(targets.weight for _, targets in self._cases)
 
     def _run(self, session: Session, photo: Photo) -> dict[str, Floats]:
         outputs = session.run(letterbox(photo.pixels(), self._spec)[None])

@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from calibration.cache import Arrays
-from calibration.distortion import POINTS, Targets
+from calibration.distortion import Targets
 from calibration.gradients import Values, backpropagate
-from calibration.histograms import BINS, CENTRES, bin_of
+from calibration.influence import Candidates, Influence
 from calibration.network import Convolution, Network, with_outputs
 from calibration.photos import Photo
 from calibration.placement import Placement
-from calibration.qdq import LEVELS, Weights
+from calibration.qdq import Weights
 from calibration.rounding import InputMoments
 from calibration.sessions import Session
 from calibration.windows import Windows
@@ -32,9 +31,8 @@ _PATCHES = 96
 _UNIFORM_SHARE = 0.2
 """Of the patches that a layer samples from a photo. The others come from where the gradient is large."""
 _NARROWEST = 0.25
-"""Of the histogram's range. Few values lie above that, which keeps the measurement of clipping cheap."""
-_CLIPPING_CAUTION = 2
-"""Clipping is rare, so a sample understates it. Counting it twice did best on photos left out of the tuning."""
+"""Of the histogram's range."""
+_CANDIDATES = 48
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,26 +63,6 @@ class Tuning:
         )
 
 
-class _Influence:
-    """The distortion that quantizing one tensor causes, to first order, for each of `CENTRES` as its range."""
-
-    def __init__(self, narrowest: float) -> None:
-        self._narrowest = narrowest
-        self._clipping = np.zeros(BINS)
-        self._squared_gradient = 0.0
-
-    def add(self, values: Floats, gradient: Floats) -> None:
-        self._squared_gradient += float(np.vdot(gradient, gradient))
-        # Clipped values all err the same way, so their effects are summed before they are squared.
-        at = np.flatnonzero(np.abs(values) > self._narrowest)
-        large = values.ravel()[at]
-        pull = np.bincount(bin_of(large), gradient.ravel()[at] * np.sign(large), BINS)[::-1]
-        self._clipping += (np.cumsum(pull * CENTRES[::-1]) - CENTRES[::-1] * np.cumsum(pull))[::-1] ** 2
-
-    def distortion(self, caution: float = 1) -> NDArray[np.float64]:
-        return caution * self._clipping + self._squared_gradient * (CENTRES / LEVELS) ** 2 / 12
-
-
 def tune(
     network: Network,
     spec: ModelSpec,
@@ -96,8 +74,12 @@ def tune(
     *,
     move_ranges: bool,
 ) -> Tuning:
-    """Starts from the histograms' `ranges`. `peaks` names the tensors whose values are rounded, not just copied."""
-    influences = {tensor: _Influence(_NARROWEST * ranges[tensor]) for tensor in peaks}
+    """Starts from the histograms' `ranges` and `peaks`, by tensor. If nothing is detected, there are no costs."""
+    count = _CANDIDATES if move_ranges else 0
+    candidates = {group: _candidates(ranges[group[0]], peaks[group[0]], count) for group in placement.groups}
+    influences = {
+        tensor: Influence(candidates[group]) for group in candidates for tensor in group if tensor in placement.rounded
+    }
     layers = {layer.output: layer for name, layer in network.convolutions.items() if name in placement.convolutions}
     moments = {layer.name: InputMoments(layer) for layer in layers.values()}
     session = Session(with_outputs(network.model, network.producer))
@@ -120,18 +102,17 @@ def tune(
         if used == _PHOTOS:
             break
     tuning = Tuning(dict(ranges), {name: layer.best_weights() for name, layer in moments.items()}, {})
-    for group in placement.groups:
-        members = [tensor for tensor in group if tensor in peaks]
-        chosen = ranges[group[0]]
-        distortion = np.sum([influences[tensor].distortion(_CLIPPING_CAUTION) for tensor in members], axis=0)
-        allowed = (_NARROWEST * chosen < CENTRES) & (max(peaks[tensor] for tensor in members) >= CENTRES)
-        if move_ranges and distortion[allowed].any():
-            chosen = float(CENTRES[allowed][distortion[allowed].argmin()])
-        tuning.ranges.update(dict.fromkeys(group, chosen))
-        at = bin_of(np.array([chosen], np.float32))[0]
-        if weight:
-            tuning.costs.update({name: POINTS * influences[name].distortion()[at] / weight for name in members})
+    for group in placement.groups if weight else ():
+        members = {tensor: influences[tensor] for tensor in group if tensor in influences}
+        best = np.sum([member.distortion(cautious=True) for member in members.values()], axis=0).argmin()
+        tuning.ranges.update(dict.fromkeys(group, float(candidates[group].ranges[best])))
+        tuning.costs.update({tensor: member.distortion()[best] / weight for tensor, member in members.items()})
     return tuning
+
+
+def _candidates(start: float, peak: float, count: int) -> Candidates:
+    """`start` comes first, so it stays where no other range is better."""
+    return Candidates(np.append(start, np.geomspace(_NARROWEST * start, max(start, peak), count)))
 
 
 def _sample_patches(layer: Convolution, values: Values, gradient: Floats, random: np.random.Generator) -> Floats:

@@ -13,6 +13,7 @@ from calibration.agreement import CHECK_OPTIONS, measure_agreement
 from calibration.cache import Arrays, Cache
 from calibration.photos import PhotoSet, image_files, scan_photos
 from calibration.quantize import keep_quantized, quantize
+from calibration.report import Settings
 from calibration.sessions import Session
 from detection.annotations import read_annotations
 from detection.images import decode_image
@@ -34,7 +35,7 @@ class Cell(Record):
     loss: float
     score_drift: float
     estimated_loss: float
-    """By the check, without labels, on the 100 photos that a build from all 600 holds out."""
+    """By the check, without labels, on the photos that a build would check with."""
     int8_share: float
     sensitive_layers: int
 
@@ -45,18 +46,18 @@ def measure(model: str, recipe: str, data: Path, work: Path) -> Cell:
     graph, spec, settings = rewritten.graph, rewritten.spec, RECIPES[recipe].settings
     labels = read_labels((data / "coco/labels.txt").read_bytes())
     labelled = sorted(image_files(data / "coco/eval/images"))
-    held_out = [photo.path for photo in scan_photos(data / "coco/calibration").check]
     with tempfile.TemporaryDirectory() as folder:
         photos = _first_photos(data / "coco/calibration", RECIPES[recipe].photos, Path(folder))
+        check = [photo.path.resolve() for photo in photos.check]
+        quantized = quantize(graph, spec, photos, settings or Settings(search=False), work)
         if settings is None:
-            quantized = keep_quantized(quantize_with_onnxruntime(graph, spec, photos))
-        else:
-            quantized = quantize(graph, spec, photos, settings, work)
+            float_layers = [layer.name for layer in quantized.report.layers if layer.precision == "float"]
+            quantized = keep_quantized(quantize_with_onnxruntime(graph, spec, photos, float_layers))
 
     both = [MODELS[model].options, CHECK_OPTIONS]
     exact, exact_served = detect(graph, spec, labelled, both, work)
     found, found_served = detect(quantized.graph, spec, labelled, both, work)
-    reference, checked = (detect(side, spec, held_out, [CHECK_OPTIONS], work)[0] for side in (graph, quantized.graph))
+    reference, checked = (detect(side, spec, check, [CHECK_OPTIONS], work)[0] for side in (graph, quantized.graph))
     annotations = read_annotations(data / "coco/eval/instances.json", labelled, labels)
     truths = [annotations.truth(path, *decode_image(path.read_bytes()).shape[1::-1]) for path in labelled]
     float_map = 100 * score(exact, truths).map50_95
@@ -94,6 +95,7 @@ def detect(
 
 
 def _first_photos(source: Path, count: int, folder: Path) -> PhotoSet:
-    for path in sorted(image_files(source))[:count]:
-        (folder / path.name).symlink_to(path.resolve())
+    every = scan_photos(source)
+    for photo in (every.calibration + every.check)[:count]:
+        (folder / photo.path.name).symlink_to(photo.path.resolve())
     return scan_photos(folder, minimum=count)

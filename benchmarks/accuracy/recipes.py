@@ -49,8 +49,10 @@ RECIPES = {
 }
 
 
-def quantize_with_onnxruntime(graph: onnx.ModelProto, spec: ModelSpec, photos: PhotoSet) -> onnx.ModelProto:
-    """The same graph and photos, in the form that TensorRT takes, with the stem and last convolutions in float.
+def quantize_with_onnxruntime(
+    graph: onnx.ModelProto, spec: ModelSpec, photos: PhotoSet, float_layers: list[str]
+) -> onnx.ModelProto:
+    """The same graph, photos and INT8 layers as without a search, in the form that TensorRT takes.
 
     Ranges come from its default calibrator, MinMax. Its others keep every activation of every photo in memory.
     """
@@ -72,7 +74,7 @@ def quantize_with_onnxruntime(graph: onnx.ModelProto, spec: ModelSpec, photos: P
             target,
             Reader(),
             op_types_to_quantize=["Conv"],
-            nodes_to_exclude=sorted(network.stem() | network.last()),
+            nodes_to_exclude=float_layers,
             per_channel=True,
             activation_type=QuantType.QInt8,
             weight_type=QuantType.QInt8,

@@ -85,7 +85,7 @@ def test_a_tighter_limit_keeps_more_layers_in_float(demo, few_photos, demo_int8,
     limit = demo_int8.report.simulated_loss
     tight = quantize(demo.graph, demo.spec, few_photos, Settings(max_loss=limit), demo_cache)
     assert not floats(demo_int8, "sensitive") and floats(tight, "sensitive")
-    assert tight.report.simulated_loss <= limit / 2
+    assert tight.report.simulated_loss < 0.7 * limit
 
 
 def test_a_copied_cache_gives_the_same_graph_without_reading_a_photo(demo, few_photos, demo_int8, demo_cache, tmp_path):
@@ -129,7 +129,7 @@ def test_layers_can_be_pinned_by_name_part_or_pattern(demo, few_photos, demo_int
         pinned("nowhere")
 
 
-def test_the_head_is_int8_on_request(demo, few_photos, demo_int8, demo_cache):
+def test_the_head_can_be_left_in_float(demo, few_photos, demo_int8, demo_cache):
     for int8_head, count in ((True, 0), (False, 6)):
         quantized = quantize(demo.graph, demo.spec, few_photos, Settings(search=False, int8_head=int8_head), demo_cache)
         assert len(floats(quantized, "head")) == count

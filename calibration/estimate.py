@@ -1,0 +1,25 @@
+"""The loss of mAP50-95 that errors in scores and boxes cause, estimated without labels.
+
+The check and the search both use this, so that what the search accepts is what the check passes. The two prices come
+from true losses, which docs/accuracy.md sets beside the estimates.
+"""
+
+import numpy as np
+
+from detection.results import Floats
+
+LOWEST_SCORE = 0.05
+"""Boxes under this are left out, and the others count by their score."""
+SCORE_POINTS = 80.0
+"""Points per mean squared error of the scores."""
+BOX_POINTS = 4.5
+"""Points per square of 1 - IoU, in units of the box's `slack`."""
+LARGEST_SHIFT = 0.1
+"""In 1 - IoU. An edge that the model is unsure of can jump without being more wrong, so more than this adds nothing."""
+
+_LEAST_SLACK = 0.07
+
+
+def slack(scores: Floats) -> Floats:
+    """How far off a box probably is already. A confident box is tight, so the same shift costs it much more."""
+    return np.maximum(1 - scores, np.float32(_LEAST_SLACK))
