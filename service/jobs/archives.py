@@ -23,6 +23,8 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOF
 _BAD_NAMES = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
 _DIRECTORY_BYTES_PER_FILE = 512
 _DEEPEST = 32
+_LARGE_READ = 1 << 20
+_ZIP_ENTRY = b"PK\x01\x02"
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 
 
@@ -88,13 +90,16 @@ def _members(archive: Path, settings: Settings) -> Iterator[_Member]:
 
 
 class _ZipSource(io.FileIO):
-    """`ZipFile` reads its whole directory at once, so one of millions of files has to be refused by its length."""
+    """`ZipFile` reads its directory in its only large read, then takes a second to parse each 100,000 entries."""
 
     def __init__(self, path: Path, settings: Settings) -> None:
         super().__init__(path)
         self._settings = settings
 
     def read(self, size: int | None = -1, /) -> bytes:
-        if size and size > 1 << 20:
-            _check_limits(size // _DIRECTORY_BYTES_PER_FILE, 0, self._settings)
-        return super().read(size)
+        if not size or size < _LARGE_READ:
+            return super().read(size)
+        _check_limits(size // _DIRECTORY_BYTES_PER_FILE, 0, self._settings)
+        directory = super().read(size)
+        _check_limits(directory.count(_ZIP_ENTRY), 0, self._settings)
+        return directory

@@ -91,3 +91,11 @@ def test_a_tar_cut_between_two_files_is_refused(unpack):
 def test_an_archive_without_photos_is_refused(unpack):
     with pytest.raises(InvalidError, match="no photos"):
         unpack(pack("zip", {"model.onnx": b"1"}))
+
+
+def test_a_long_zip_directory_is_counted_exactly_before_it_is_parsed(unpack, monkeypatch):
+    archive = pack("zip", {f"{number:0200}.txt": b"" for number in range(4999)} | {"a.jpg": b"1"})
+    assert unpack(archive, max_archive_files=5000) == {"a.jpg": b"1"}
+    monkeypatch.delattr(zipfile, "ZipInfo")
+    with pytest.raises(TooLargeError, match="4999 files"):
+        unpack(archive, max_archive_files=4999)

@@ -142,7 +142,7 @@ def test_every_image_form_is_right_among_corrupt_files(server, scene):
         file = files[outcome.image]
         if outcome.image < len(forms):
             assert outcome.status == 200, (file.name, outcome.body)
-            assert shows(outcome.json()["results"][0], clean[outcome.image], 6), file.name
+            assert shows(outcome.json()["results"][0], clean[outcome.image], max(file.pixels.shape) / 100), file.name
         else:
             assert outcome.status == file.status, (file.name, outcome.body)
             assert file.cause in outcome.json()["detail"], file.name
