@@ -54,7 +54,8 @@ def floats(quantized, reason):
 
 
 def test_the_demo_keeps_its_true_accuracy(demo, demo_int8):
-    scenes = [draw_scene(seed) for seed in range(10_000, 10_150)]
+    # On 100 scenes the true loss is uncertain by about 0.3.
+    scenes = [draw_scene(seed) for seed in range(10_000, 10_600)]
     truths, pictures = [Truth(s.boxes, s.class_ids) for s in scenes], [s.pixels for s in scenes]
     before, after = (detect(graph, demo.spec, pictures) for graph in (demo.graph, demo_int8.graph))
     assert 100 * (score(before, truths).map50_95 - score(after, truths).map50_95) < 0.5
