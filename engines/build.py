@@ -78,11 +78,11 @@ def build_engine(
                 ensure_plan(store, backend, manifest, tracker.advance)
         else:
             manifest = _build(order, store, backend, tracker)
-    activated = options.activate and manifest.verdict.passed
-    if activated:
+    if options.activate and manifest.verdict.passed:
         store.activate(name, manifest.id)
     tracker.finish()
-    return Built(name, manifest, reused, activated)
+    served = store.models().get(name)
+    return Built(name, manifest, reused, activated=served is not None and served.engine == manifest.id)
 
 
 def _build(order: Order, store: Store, backend: Backend, tracker: Tracker) -> Manifest:

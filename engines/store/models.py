@@ -53,10 +53,6 @@ class Store(EngineShelf):
                 models[name] = model.model_copy(update={"engine": engine, "history": history})
         return models[name]
 
-    def previous(self, name: str) -> str:
-        """The engine that `rollback` would return to."""
-        return self._rolled_back(self.model(name)).engine
-
     def rollback(self, name: str) -> Model:
         """Returns to the engine that was active before. Doing so again goes further back."""
         with self._editing() as models:

@@ -118,8 +118,7 @@ def _summary(store: Store, built: "Built") -> Iterator[tuple[str, str]]:
     manifest = built.manifest
     report = Report.model_validate_json(store.read(manifest.id, REPORT))
     yield "Model", f"{built.name}: {report.layout} layout, {report.height}x{report.width}, {len(report.labels)} classes"
-    active = built.name in store.models() and store.model(built.name).engine == manifest.id
-    yield "Engine", f"{manifest.id}, {manifest.precision}, {'active' if active else 'not activated'}"
+    yield "Engine", f"{manifest.id}, {manifest.precision}, {'active' if built.activated else 'not activated'}"
     yield "Device", report.device
     yield "Check", f"Passed. {manifest.verdict.message}" if manifest.verdict.passed else "Rejected."
     if fusion := report.fusion:

@@ -54,7 +54,6 @@ def test_rollback_goes_back_step_by_step_past_removed_engines(store):
         add(store, engine)
         store.activate("demo", engine)
     store.remove_engine(B)
-    assert store.previous("demo") == A
     assert [store.rollback("demo").engine for _ in range(2)] == [A, first]
     with pytest.raises(ConflictError, match="no earlier engine"):
         store.rollback("demo")
