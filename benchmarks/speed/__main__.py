@@ -65,6 +65,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seconds", type=int, default=3, help="per point")
     parser.add_argument("--sustain", type=int, default=20, help="seconds for trtserve at the most clients")
+    cores = usable_cores()
+    counts = sorted({max(1, cores // 2), max(cores - 2, min(cores, 2))})
+    parser.add_argument("--peer-workers", nargs="+", type=int, default=counts, help="each peer is taken at its best")
     parser.add_argument("--torch-python", help="a Python that has torchvision, to time its NMS")
     arguments = parser.parse_args()
     arguments.name = arguments.name or arguments.model.stem
@@ -99,9 +102,9 @@ def _saved_again(files: Sequence[Path], folder: Path, size: tuple[int, int] | No
 
 
 def _peers(arguments: argparse.Namespace, workload: Workload, record: Record) -> None:
-    cores, model = usable_cores(), arguments.stock or arguments.model
+    model = arguments.stock or arguments.model
     for name in ("FastAPI", "Mosec"):
-        for workers in sorted({max(1, cores // 4), max(1, cores // 2), max(cores - 2, min(cores, 2))}):
+        for workers in arguments.peer_workers:
             with servers.peer(name, workers, model, workload.files[0]) as server:
                 for clients in CLIENTS:
                     record("servers", measure(server, workload, clients, arguments.seconds))

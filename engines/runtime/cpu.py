@@ -1,5 +1,6 @@
 """The CPU back end: ONNX Runtime and the NumPy reference. It runs anywhere, and the GPU path is tested against it."""
 
+import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -75,6 +76,9 @@ class CpuBackend:
 
     def load(self, plan: bytes, spec: ModelSpec) -> CpuEngine:
         return CpuEngine(Session(plan, self._threads), spec)
+
+    def map_files(self, descriptor: int) -> memoryview:
+        return memoryview(mmap.mmap(descriptor, 0))
 
     def trace(
         self, graph: onnx.ModelProto, precision: Precision, inputs: Iterable[Floats]

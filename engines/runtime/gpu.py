@@ -1,5 +1,6 @@
 """The TensorRT back end: one GPU and its lanes."""
 
+import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from queue import LifoQueue
@@ -14,11 +15,16 @@ from detection.spec import ModelSpec
 from engines.runtime import device, nvjpeg
 from engines.runtime.gpu_engine import GpuEngine, Lane
 from engines.runtime.protocol import BackendName, Plan, PlanOptions, Precision, Progress
+from engines.runtime.shared_files import SharedFiles
 from engines.runtime.tensorrt_context import TensorRtContext
 from engines.tensorrt_builder import plan_for_serving, plan_for_tracing
 
 if TYPE_CHECKING:
     import onnx
+
+_LANES = 4
+"""While one batch decodes and one infers, the others are being gathered or answered."""
+_LANES_WITHOUT_JPEG_ENGINES = 2
 
 
 class GpuBackend:
@@ -31,8 +37,7 @@ class GpuBackend:
         with gpu.current(), ExitStack() as resources:
             decoder = nvjpeg.open_hardware(resources)
             self.decodes_jpeg = decoder is not None
-            # Two batches keep the SMs full, and the JPEG engines need a third to work on meanwhile.
-            self.lanes = lanes or (3 if self.decodes_jpeg else 2)
+            self.lanes = lanes or (_LANES if self.decodes_jpeg else _LANES_WITHOUT_JPEG_ENGINES)
             self._lanes: LifoQueue[Lane] = LifoQueue(self.lanes)
             for number in range(self.lanes):
                 self._lanes.put(Lane(resources, number, gpu.architecture, decoder))
@@ -44,6 +49,9 @@ class GpuBackend:
 
     def load(self, plan: bytes, spec: ModelSpec) -> GpuEngine:
         return GpuEngine(self._gpu, self._lanes, plan, spec)
+
+    def map_files(self, descriptor: int) -> memoryview:
+        return memoryview(SharedFiles(self._gpu, descriptor) if self.decodes_jpeg else mmap.mmap(descriptor, 0))
 
     def trace(
         self, graph: "onnx.ModelProto", precision: Precision, inputs: Iterable[Floats]

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
 
-import numpy as np
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from engines.runtime import device
 from engines.runtime.protocol import DeviceError
+from engines.runtime.shared_files import SharedFiles, address_of
 
 _HARDWARE_BACKEND = 3
 _OUTPUT_YUV = 1
@@ -94,11 +94,13 @@ class JpegDecoder:
         return not status
 
     def _stage(self, files: Sequence[bytes | memoryview]) -> list[int]:
-        """Copies the files that fit to pinned memory. nvJPEG uploads straight from the addresses that it is given."""
+        """The files' addresses in pinned memory, as far as there is room. From any other, nvJPEG is a third slower."""
         addresses, used = [], 0
         for file in files:
-            address, size = np.frombuffer(file, np.uint8).ctypes.data, len(file)
-            if used + size <= _STAGING_BYTES:
+            address, size, owner = address_of(file), len(file), getattr(file, "obj", None)
+            if isinstance(owner, SharedFiles) and (pinned := owner.pinned_address(address, size)):
+                address = pinned
+            elif used + size <= _STAGING_BYTES:
                 address = ctypes.memmove(self._staging + used, address, size)
                 used += (size + 255) & ~255
             addresses.append(address)

@@ -98,6 +98,9 @@ class Backend(Protocol):
 
     def load(self, plan: bytes, spec: ModelSpec) -> Engine: ...
 
+    def map_files(self, descriptor: int) -> memoryview:
+        """Maps the whole of a shared memory file. Pictures whose data are slices of it are the quickest to run."""
+
     def trace(
         self, graph: "onnx.ModelProto", precision: Precision, inputs: Iterable[Floats]
     ) -> Iterator[dict[str, NDArray[Any]]]:

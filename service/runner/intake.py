@@ -1,5 +1,6 @@
 """Turns the workers' requests into batches. It has no thread and no timer: a free lane takes what has arrived."""
 
+import os
 import selectors
 import socket
 import threading
@@ -9,7 +10,7 @@ from time import monotonic
 
 from detection.pictures import Picture
 from detection.results import Options
-from engines.runtime.protocol import Engine
+from engines.runtime.protocol import Backend, Engine
 from service.metrics.catalog import CANCELLED
 from service.runner.peers import Peer
 from service.wire import SKIPPED, STALE, BatchTimes, RunnerState, answers_frame, pack_answer, state_frame
@@ -32,7 +33,8 @@ class Station:
 class Intake:
     """Stations take turns, a batch each, so that a busy model cannot starve a quiet one."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self.peers: set[Peer] = set()
         self._selector = selectors.DefaultSelector()
         self._stations: dict[int, Station] = {}
@@ -53,7 +55,10 @@ class Intake:
         if not descriptors:
             raise ConnectionError("The worker sent no arena.")
         connection.setblocking(True)
-        peer = Peer(connection, descriptors[0])
+        try:
+            peer = Peer(connection, self._backend.map_files(descriptors[0]))
+        finally:
+            os.close(descriptors[0])
         with self._announcing:
             self.peers.add(peer)
             peer.send(self._state)

@@ -1,7 +1,5 @@
 """A runner's connection to one worker."""
 
-import mmap
-import os
 import socket
 import threading
 from contextlib import suppress
@@ -16,10 +14,9 @@ _READ_BYTES = 1 << 16
 class Peer:
     """Any thread may send, and is never made to wait for the worker."""
 
-    def __init__(self, connection: socket.socket, arena_fd: int) -> None:
+    def __init__(self, connection: socket.socket, arena: memoryview) -> None:
         self.connection = connection
-        self.arena = memoryview(mmap.mmap(arena_fd, 0))
-        os.close(arena_fd)
+        self.arena = arena
         self.gone = False
         self._unread = b""
         self._backlog: list[bytes] = []

@@ -36,7 +36,7 @@ def main(orders: Orders) -> None:
         give_up(str(error))
     _log.info("Opened %s.", backend.description, extra={"lanes": backend.lanes, "hardware_jpeg": backend.decodes_jpeg})
 
-    intake, watchdog = Intake(), Watchdog(settings.hang_timeout)
+    intake, watchdog = Intake(backend), Watchdog(settings.hang_timeout)
     roster = Roster(store, backend, intake, watchdog, settings)
     roster.update()
     # A full collection of the libraries' objects would stop every lane for tens of milliseconds.

@@ -1,5 +1,6 @@
 """Shared memory in which a worker leaves pictures for the runners to read in place."""
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -9,6 +10,7 @@ from contextlib import suppress
 from service.wire import SLOT_HEADER
 
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1
 _KEPT_BYTES = 32 << 20
 """Pages past this go back to the system once a burst is over."""
 
@@ -75,8 +77,9 @@ class Arena:
 
 
 def _anonymous_file() -> int:
-    """A memfd does not count against /dev/shm, which Docker limits to 64 MB."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("trtserve-arena")
+    """A memfd does not count against /dev/shm, which Docker limits to 64 MB. Conda's Python has no call for it."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "memfd_create"):
+        return int(libc.memfd_create(b"trtserve-arena", _CLOSE_ON_EXEC))
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -1,4 +1,6 @@
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -131,3 +133,21 @@ def test_a_damaged_timing_cache_is_replaced_and_never_fails_a_build(backend, tmp
     cache.write_bytes(b"not a timing cache" * 100)
     assert backend.compile(graph, spec, PlanOptions("fp32", 1, 0, cache), lambda _: None).fusion.layers
     assert not cache.read_bytes().startswith(b"not a timing cache")
+
+
+def test_files_in_shared_memory_give_the_same_answers_pinned_or_not(backend, built, load):
+    from engines.runtime.shared_files import PINNED_BYTES
+
+    _, spec, plan, _ = built("demo", "int8")
+    engine, pictures = load(plan, spec), mixed_pictures(spec, 3)
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        file.truncate(2 * PINNED_BYTES)
+        shared = backend.map_files(file.fileno())
+    for picture in pictures:
+        (expected,) = engine.detect([picture], [Options()]).results
+        for start in (1001, PINNED_BYTES - 100, PINNED_BYTES + 100):
+            view = shared[start : start + len(picture.data)]
+            view[:] = picture.data
+            found = engine.detect([replace(picture, data=view)], [Options()])
+            np.testing.assert_array_equal(found.results[0].rows, expected.rows)
+            assert found.cpu_decoded == 0 or not backend.decodes_jpeg

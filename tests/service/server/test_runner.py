@@ -49,7 +49,7 @@ class Worker:
 
 @pytest.fixture
 def intake():
-    intake = Intake()
+    intake = Intake(CpuBackend())
     for key, name in enumerate(("busy", "quiet")):
         intake.open(Station(name, key, SimpleNamespace(max_batch=3)))
     return intake
@@ -110,7 +110,7 @@ def test_an_engine_that_goes_blind_turns_readiness_off_until_it_sees_again(demo_
         result = sighted(engine, pictures, options)
         return replace(result, results=[Detections(found.rows[:0]) for found in result.results])
 
-    intake, states, sighted = Intake(), [], CpuEngine.detect
+    intake, states, sighted = Intake(CpuBackend()), [], CpuEngine.detect
     intake.announce = states.append
     roster = Roster(demo_store, CpuBackend(), intake, Watchdog(60), Settings(check_interval=0.01))
     assert "demo" in state_once(lambda state: state.obstacle is None).models

@@ -1,0 +1,43 @@
+"""Memory that another process fills with image files, mapped so that the GPU can fetch them without a copy."""
+
+import mmap
+from typing import Self
+
+import numpy as np
+from cuda.bindings import driver
+
+from engines.runtime.device import Device
+
+PINNED_BYTES = 16 << 20
+"""Workers fill their memory from the start, so under ordinary load every file lies within this much."""
+
+
+class SharedFiles(mmap.mmap):
+    """Its first part is mapped a second time and pinned. CUDA refuses a copy from memory that is only partly pinned."""
+
+    def __new__(cls, gpu: Device, descriptor: int) -> Self:
+        return super().__new__(cls, descriptor, 0)
+
+    def __init__(self, gpu: Device, descriptor: int) -> None:
+        self._gpu, self._pinned_bytes = gpu, 0
+        self._twin = mmap.mmap(descriptor, min(len(self), PINNED_BYTES))
+        self._start, self._twin_start = address_of(self), address_of(self._twin)
+        with gpu.current():
+            # Memory behind a file on disk cannot be pinned. Its files are then copied.
+            if not driver.cuMemHostRegister(self._twin_start, len(self._twin), 0)[0]:
+                self._pinned_bytes = len(self._twin)
+
+    def pinned_address(self, address: int, size: int) -> int | None:
+        """Where the same bytes lie in pinned memory, if they do."""
+        offset = address - self._start
+        return self._twin_start + offset if offset + size <= self._pinned_bytes else None
+
+    def __del__(self) -> None:
+        """Runs once no picture refers to this memory."""
+        if self._pinned_bytes:
+            with self._gpu.current():
+                driver.cuMemHostUnregister(self._twin_start)
+
+
+def address_of(buffer: bytes | memoryview | mmap.mmap) -> int:
+    return int(np.frombuffer(buffer, np.uint8).ctypes.data)
