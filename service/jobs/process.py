@@ -53,7 +53,7 @@ def _build(instance: Instance, store: Store, ledger: Ledger, job: Job) -> Built:
     photos = store.dataset_path(job.dataset) if job.dataset else None
     annotations = folder / ANNOTATIONS if (folder / ANNOTATIONS).exists() else None
     options = job.options.model_copy(update={"name": job.name, "activate": False})
-    with closing(open_backend(instance.backend)) as backend:
+    with closing(open_backend(instance.backend, lanes=1)) as backend:
         return build_engine(store, backend, folder / MODEL, options, photos, annotations, _Recorder(ledger, job.id))
 
 

@@ -100,7 +100,7 @@ class Roster:
 
     def _load(self, engine_id: str, load: Future[_Warm]) -> None:
         try:
-            manifest = self._store.manifest(engine_id)
+            manifest = self._store.servable(engine_id)
             known = known_images(self._store, manifest, self._backend)
             engine = load_engine(self._store, self._backend, manifest)
             if fault := self._fault(known, engine):
