@@ -86,11 +86,11 @@ def _inputs(arguments: argparse.Namespace, workload: Workload, record: Record) -
     with tempfile.TemporaryDirectory() as folder, servers.trtserve("trtserve", *where) as server:
         for name, (size, suffix) in _OTHER_FORMS.items():
             files = _saved_again(workload.files[:16], Path(folder), size, suffix)
-            point = measure(server, Workload(files, workload.expected), 128, arguments.seconds)
+            point = measure(server, Workload(files, workload.expected), 64, arguments.seconds)
             kilobytes = sum(file.stat().st_size for file in files) / len(files) / 1000
             record("inputs", replace(point, server=f"{name}, {kilobytes:,.0f} KB"))
     with servers.trtserve("JPEG decoded on the CPU", *where, TRTSERVE_HARDWARE_JPEG="0") as server:
-        record("inputs", measure(server, workload, 128, arguments.seconds))
+        record("inputs", measure(server, workload, 64, arguments.seconds))
 
 
 def _saved_again(files: Sequence[Path], folder: Path, size: tuple[int, int] | None, suffix: str) -> list[Path]:

@@ -66,7 +66,7 @@ def measure(server: Server, workload: Workload, clients: int, seconds: int) -> P
     threads = min(clients, max(1, usable_cores() // 4))
     command = ["wrk", f"-t{threads}", f"-c{clients}", f"-d{seconds}s", "--timeout", "30s", "-s", str(_SCRIPT)]
     processes = [server.process, *server.process.children(recursive=True)]
-    used, answers = _cpu_seconds(processes), []
+    started, used, answers = time.monotonic(), _cpu_seconds(processes), []
     with subprocess.Popen([*command, server.url, "--", *workload.files], stdout=subprocess.PIPE) as wrk:
         for data, truth in cycle(workload.expected):
             time.sleep(0.05)
@@ -75,7 +75,7 @@ def measure(server: Server, workload: Workload, clients: int, seconds: int) -> P
             if clients > 1:
                 answers.append((_ask(server, data), truth))
         summary = json.loads(wrk.communicate()[0].splitlines()[-1])
-    used = _cpu_seconds(processes) - used
+    cores = (_cpu_seconds(processes) - used) / (time.monotonic() - started)
     if clients == 1:
         answers = [(_ask(server, data), truth) for data, truth in workload.expected]
     return Point(
@@ -87,7 +87,7 @@ def measure(server: Server, workload: Workload, clients: int, seconds: int) -> P
         p99_ms=summary["p99_ms"],
         errors=summary["errors"],
         agreement=score([found for found, _ in answers], [truth for _, truth in answers]).map50,
-        cores=used / summary["seconds"],
+        cores=cores,
         host_mb=sum(process.memory_full_info().pss for process in processes) / 1e6,
         gpu_mb=(gpu_memory_used() - server.gpu_memory_before) / 1e6,
     )
