@@ -127,6 +127,14 @@ class Server:
         samples = (sample for family in families for sample in family.samples)
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
+    def wait_for_metrics(self):
+        """Waits until every process has published what it has counted so far."""
+        paths = list(self.temporary.glob("trtserve-*/*.json"))
+        # A publication touches its file twice, and the one under way may have read the counts already.
+        for _ in range(4):
+            seen = {path: path.stat().st_mtime_ns for path in paths}
+            wait_until(lambda seen=seen: all(path.stat().st_mtime_ns != seen[path] for path in paths))
+
     def post_build(self, onnx=DETECTOR, **fields):
         """`onnx` is a path or bytes."""
         data = onnx if isinstance(onnx, bytes) else Path(onnx).read_bytes()

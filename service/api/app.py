@@ -10,9 +10,12 @@ from starlette.requests import ClientDisconnect
 
 from detection.errors import InvalidError, TrtserveError
 from engines.store import Store
-from service.api import admin, detect, extensions, status
+from service.api import admin, detect, status
 from service.api.context import open_service
 from service.api.front import error_response
+from service.clients import deepstack, kserve
+from service.console import routes as console
+from service.drift import DriftObserver
 from service.instance import Instance
 
 _DESCRIPTION = "Send an image and get boxes. The admin routes build, activate and remove engines."
@@ -38,15 +41,13 @@ def create_app(instance: Instance, role: str) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         store = Store(instance.settings.store)
-        async with open_service(
-            instance, role, store, extensions.observers(store, instance.folder)
-        ) as app.state.service:
+        async with open_service(instance, role, store, DriftObserver(store, instance.folder)) as app.state.service:
             yield
 
     app = _Api(title="trtserve", version="1", description=_DESCRIPTION, lifespan=lifespan, redoc_url=None)
     for kind in (TrtserveError, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _explain)
-    for router in (detect.router, status.router, *admin.ROUTERS, *extensions.ROUTERS):
+    for router in (detect.router, status.router, *admin.ROUTERS, kserve.router, deepstack.router, console.router):
         app.include_router(router)
     return app
 

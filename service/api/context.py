@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -45,9 +45,7 @@ def service_of(request: Request) -> Service:
 
 
 @asynccontextmanager
-async def open_service(
-    instance: Instance, role: str, store: Store, observers: Sequence[Observer]
-) -> AsyncIterator[Service]:
+async def open_service(instance: Instance, role: str, store: Store, observer: Observer) -> AsyncIterator[Service]:
     """Connects to the runners, and keeps the worker's chores going."""
     settings = instance.settings
     publisher = Publisher(instance.folder, role)
@@ -55,7 +53,7 @@ async def open_service(
     arena = Arena(2 * max(settings.queue_bytes, settings.max_request_bytes))
     runners = Runners([instance.runner_socket(index) for index in range(instance.runners)], arena, instance.busy_poll)
     admission, decoders = Admission(settings), Decoders(instance.decode_threads, settings.max_image_pixels)
-    sampler = Sampler(observers, settings.samples_per_second / instance.workers)
+    sampler = Sampler(observer, settings.samples_per_second / instance.workers)
     detector = Detector(settings, runners, admission, decoders, sampler)
 
     # Publishing is also the heartbeat, so it must not queue behind admin routes in the loop's own threads.

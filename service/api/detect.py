@@ -8,10 +8,10 @@ from starlette.types import Receive, Scope
 
 from detection.errors import InvalidError, TrtserveError
 from detection.results import MAX_DETECTIONS
-from service.api import extensions
 from service.api.context import Service, service_of
 from service.api.multipart import Part, parts_of
 from service.api.schemas import FILE, DetectReply, problems
+from service.clients.formats import other_format
 from service.records import result_record
 from service.worker.answers import Answer, Found
 from service.worker.wanted import wanted_from_query
@@ -75,7 +75,7 @@ async def respond(service: Service, name: str, scope: Scope, receive: Receive) -
 
     timing = (b"server-timing", answer.server_timing)
     if b"format=" in query or headers.get(b"accept", b"").startswith(b"image/"):
-        other = await extensions.other_format(Request(scope, receive), answer, images)
+        other = await other_format(Request(scope, receive), answer, images)
         if other is not None:
             return other.status_code, [*other.raw_headers, timing], bytes(other.body)
     reply = _as_json(answer, parts)
@@ -84,6 +84,8 @@ async def respond(service: Service, name: str, scope: Scope, receive: Receive) -
 
 def _image_parts(parts: list[Part]) -> list[Part]:
     images = [part for part in parts if part.name == "image"]
+    if len(images) < len(parts) and (option := next((part.name for part in parts if part.name in _QUERY), None)):
+        raise InvalidError(f"{option} is not read from a form. Put it in the URL: .../detect?{option}=VALUE")
     if not images:
         found = ", ".join(repr(part.name[:40]) for part in parts[:5]) or "none"
         raise InvalidError(f"The multipart body has no part named 'image'. Its parts are: {found}.")

@@ -5,7 +5,7 @@ import logging
 import re
 import secrets
 from time import perf_counter
-from typing import cast
+from typing import Any, cast
 
 import orjson
 from fastapi import FastAPI, Response
@@ -13,8 +13,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from detection.errors import TrtserveError
-from service.api import detect, extensions
+from service.api import detect
 from service.api.context import Service
+from service.clients import deepstack, kserve
 from service.credentials import require_admin, require_key
 from service.metrics.catalog import REQUEST_SECONDS, REQUESTS
 from service.worker.admission import ClientGoneError
@@ -116,8 +117,17 @@ def error_response(scope: Scope, error: Exception) -> Response:
         error = TrtserveError("The server failed. Its log has the cause, under this reply's X-Request-ID.")
     detail = scope[_DETAIL] = str(error).encode(errors="replace").decode()
     headers = {"www-authenticate": "Bearer"} if error.status == 401 else None
-    body = orjson.dumps(extensions.error_body(scope["path"], detail))
+    body = orjson.dumps(_error_body(scope["path"], detail))
     return Response(body, error.status, headers, "application/json")
+
+
+def _error_body(path: str, detail: str) -> dict[str, Any]:
+    """The cause is also put where the clients of this path look for it."""
+    if path.startswith(deepstack.router.prefix):
+        return {"detail": detail, "success": False, "error": detail}
+    if path.startswith(kserve.router.prefix):
+        return {"detail": detail, "error": detail}
+    return {"detail": detail}
 
 
 def _changes_store(scope: Scope) -> bool:

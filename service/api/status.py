@@ -3,9 +3,9 @@
 from fastapi import APIRouter, Request, Response
 
 from detection.errors import UnavailableError
-from service.api import extensions
 from service.api.context import service_of
 from service.api.schemas import ModelInfo, ModelList, Status, problems
+from service.drift import drift_metrics
 from service.metrics.exchange import gather
 from service.metrics.exposition import CONTENT_TYPE, exposition
 from service.wire import ServedModel
@@ -13,12 +13,14 @@ from service.wire import ServedModel
 router = APIRouter()
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", tags=["health"])
 async def healthz() -> Status:
     """The server is alive, though it may be building or loading."""
     return Status(status="alive")
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", tags=["health"], responses=problems(503))
 async def readyz(request: Request) -> Status:
     """Every active engine is loaded, warm and passing its known-image check, and the server is not shutting down."""
@@ -32,9 +34,7 @@ def metrics(request: Request) -> Response:
     """Prometheus metrics, summed over all processes."""
     service = service_of(request)
     service.publisher.publish()
-    snapshot = gather(service.instance.folder)
-    for hook in extensions.SCRAPE_HOOKS:
-        snapshot |= hook(service)
+    snapshot = gather(service.instance.folder) | drift_metrics(service)
     return Response(exposition(snapshot), media_type=CONTENT_TYPE)
 
 

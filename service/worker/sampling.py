@@ -1,9 +1,9 @@
-"""Shows a few of the live images to observers, without ever making a request wait."""
+"""Shows a few of the live images to an observer, without ever making a request wait."""
 
 import logging
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
 
 from service.wire import ServedModel
@@ -17,19 +17,19 @@ _MAX_PIXELS = 34_000_000
 
 
 class Sampler:
-    """Each model is sampled at most `per_second` times a second. While the observers are busy, samples are dropped."""
+    """Each model is sampled at most `per_second` times a second. While the observer is busy, samples are dropped."""
 
-    def __init__(self, observers: Sequence[Observer], per_second: float) -> None:
-        self._observers = observers if per_second else ()
+    def __init__(self, observer: Observer, per_second: float) -> None:
+        self._observer = observer
         self._interval = 1 / per_second if per_second else 0
         self._due: dict[str, float] = {}
         self._samples: queue.Queue[tuple[ServedModel, bytes, Found]] = queue.Queue(maxsize=2)
-        if self._observers:
+        if per_second:
             threading.Thread(target=self._observe, name="observe", daemon=True).start()
 
     def offer(self, model: ServedModel, data: bytes, found: Found) -> None:
         now = monotonic()
-        if now < self._due.get(model.name, 0) or not self._observers:
+        if now < self._due.get(model.name, 0) or not self._interval:
             return
         if found.width * found.height <= _MAX_PIXELS and not self._samples.full():
             self._due[model.name] = now + self._interval
@@ -37,10 +37,7 @@ class Sampler:
 
     def _observe(self) -> None:
         while True:
-            sample = self._samples.get()
-            for observer in self._observers:
-                try:
-                    observer(*sample)
-                except Exception:
-                    _log.exception("An observer of live traffic failed.")
-            del sample
+            try:
+                self._observer(*self._samples.get())
+            except Exception:
+                _log.exception("The observer of live traffic failed.")

@@ -86,6 +86,8 @@ def test_a_bad_image_among_several_has_its_error_in_its_place(server, jpeg):
 def test_a_wrong_multipart_body_is_explained(server, jpeg):
     reply = server.http.post(DETECT, files={"file": jpeg})
     assert reply.status_code == 422 and "'image'" in reply.text and "'file'" in reply.text
+    reply = server.http.post(DETECT, files={"image": jpeg}, data={"conf": "0.9"})
+    assert reply.status_code == 422 and "?conf=" in reply.text
     request = server.http.build_request("POST", DETECT, files={"image": jpeg})
     reply = server.detect(request.read()[:-100], headers={"Content-Type": request.headers["Content-Type"]})
     assert reply.status_code == 400 and "truncated" in reply.text
@@ -116,6 +118,10 @@ def test_an_unknown_model_is_told_from_the_known_ones(server, jpeg):
     assert (model["precision"], model["backend"], model["labels"]) == ("fp32", "cpu", list(LABELS))
 
 
+def test_health_can_be_asked_with_head(server):
+    assert server.http.head("/healthz").status_code == server.http.head("/readyz").status_code == 200
+
+
 def test_server_timing_gives_the_stages(server, jpeg):
     stages = dict(re.findall(r"(\w+);dur=([\d.]+)", server.detect(jpeg).headers["Server-Timing"]))
     assert list(stages) == ["queue", "decode", "preprocess", "inference", "nms"]
@@ -144,7 +150,7 @@ def test_metrics_add_up_over_workers_and_runners(server, jpeg):
         )
 
     boxes = len(detections(server.detect(jpeg)))
-    time.sleep(1)
+    server.wait_for_metrics()
     before = counts()
     with Crowd(server.url, [jpeg], clients=16) as crowd:
         crowd.wait_for_more(100)
