@@ -103,7 +103,7 @@ class Connection(asyncio.BufferedProtocol):
         }
         self._url, self._headers = b"", []
         keep_alive = version == "1.1" and parser.should_keep_alive() and not self._retired
-        expects = headers.get(b"expect", b"").lower() == b"100-continue"
+        expects = headers.get(b"expect", b"").lower() == b"100-continue" and version == "1.1"
         self._arriving = Exchange(self, scope, keep_alive, int(headers.get(b"content-length", 0)), expects)
         self._exchanges.append(self._arriving)
         if len(self._exchanges) == 1:
@@ -133,7 +133,10 @@ class Connection(asyncio.BufferedProtocol):
     def advance(self) -> None:
         """Goes on from an answered request. The rest of its body is read first: closing on it would lose the reply."""
         exchange, self._idle_since = self._exchanges[0], self._loop.time()
-        if exchange.received or exchange.expects_continue:
+        if exchange.expects_continue and not self.transport.is_closing():
+            # Its body may never come, or be on its way already, so the closing is left to the client.
+            self.transport.write_eof()
+        elif exchange.received:
             if not exchange.keep_alive:
                 return self.transport.close()
             self._exchanges.popleft()
@@ -157,6 +160,8 @@ class Connection(asyncio.BufferedProtocol):
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(bytes(data[upgrade.args[0] :]))
+        except httptools.HttpParserInvalidURLError:
+            self._refuse("The URL is not valid. Percent-encode characters outside ASCII, as curl's --url-query does.")
         except httptools.HttpParserError:
             self._refuse("This is not a valid HTTP/1.1 request. The server speaks neither TLS nor HTTP/2.")
 

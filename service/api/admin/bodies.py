@@ -12,6 +12,8 @@ from starlette.types import Message
 
 from detection.errors import InvalidError, TooLargeError
 from engines.store import Store
+from service.api.context import service_of
+from service.worker.admission import UploadTimeoutError
 from service.worker.uploads import declared_length
 
 _JSON_BYTES = 1 << 16
@@ -19,14 +21,18 @@ _Body = TypeVar("_Body", bound=BaseModel)
 
 
 def limited(request: Request, limit: int, message: str) -> Request:
-    """The same request, whose body raises `TooLargeError` as soon as it is known to be past `limit`."""
+    """The same request, whose body raises an error as soon as it is known to be past `limit`, or if it stalls."""
     if declared_length(request.scope) > limit:
         raise TooLargeError(message)
-    size = 0
+    size, patience = 0, service_of(request).settings.upload_timeout
 
     async def receive() -> Message:
         nonlocal size
-        received = await request.receive()
+        try:
+            async with asyncio.timeout(patience):
+                received = await request.receive()
+        except TimeoutError:
+            raise UploadTimeoutError(f"The request's body stalled for {patience:g} s. Send it again.") from None
         size += len(received.get("body", b""))
         if size > limit:
             raise TooLargeError(message)

@@ -42,7 +42,9 @@ class JobList(BaseModel):
     builds: list[Job]
 
 
-@router.post("/admin/builds", status_code=202, responses=problems(400, 404, 413, 422, 507), openapi_extra=_OPERATION)
+@router.post(
+    "/admin/builds", status_code=202, responses=problems(400, 404, 408, 413, 422, 507), openapi_extra=_OPERATION
+)
 async def post_build(request: Request, response: Response) -> Job:
     """Queues a build. An engine that passes its check is activated, unless `activate` is false."""
     store, limit = service_of(request).store, service_of(request).settings.max_onnx_bytes

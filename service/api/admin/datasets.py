@@ -37,7 +37,7 @@ def list_datasets(request: Request) -> DatasetList:
         return DatasetList(datasets=[_describe(path) for path in sorted(store.datasets.glob("*")) if path.is_dir()])
 
 
-@router.put("/admin/datasets/{name}", responses=problems(409, 413, 422, 507), openapi_extra=_ARCHIVE)
+@router.put("/admin/datasets/{name}", responses=problems(408, 409, 413, 422, 507), openapi_extra=_ARCHIVE)
 async def put_dataset(name: str, request: Request) -> Dataset:
     """Stores the photos in a zip or tar, compressed or not, in place of any dataset of this name."""
     store, settings = service_of(request).store, service_of(request).settings

@@ -115,6 +115,16 @@ def test_continue_is_sent_only_if_the_body_is_wanted(url):
     assert reply.startswith(b"HTTP/1.1 200") and b"connection: close" in reply
 
 
+def test_an_early_reply_reaches_a_client_that_does_not_wait_for_continue(url):
+    connection = begin_request(url, bytes(20_000_000), path="/unread", headers=["Expect: 100-continue"])
+    assert until_closed(connection).startswith(b"HTTP/1.1 200")
+
+
+def test_a_query_that_curl_left_unencoded_is_explained(url):
+    status, _, body = read_reply(begin_request(url, path="/?classes=人"))
+    assert status == 400 and "Percent-encode" in body["detail"]
+
+
 def test_replies_without_a_length_or_a_body(url):
     with httpx.Client(base_url=url, trust_env=False) as client:
         assert client.head("/").content == b""

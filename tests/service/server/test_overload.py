@@ -1,6 +1,9 @@
 import asyncio
+import io
+import zipfile
 from contextlib import ExitStack, nullcontext
 
+import psutil
 import pytest
 from PIL import Image
 
@@ -8,7 +11,7 @@ from detection.errors import UnavailableError
 from service.settings import Settings
 from service.worker.admission import Admission
 from tests.image_forms import encode
-from tests.servers import Server, frozen, wait_until
+from tests.servers import TOKEN, Server, frozen, wait_until
 from tests.traffic import Crowd, begin_request, read_reply
 
 LIMITS = {
@@ -122,12 +125,46 @@ def test_each_limit_of_a_request_names_its_setting(server, jpeg):
     assert "TRTSERVE_MAX_IMAGE_BYTES" in large["error"] and all(other["detections"] for other in others)
 
 
+def test_input_past_each_default_limit_is_refused_under_a_memory_cap(store, jpeg):
+    def stream(size):
+        return (bytes(1_000_000) for _ in range(size // 1_000_000 + 1))
+
+    def put_zip(files, declared_size):
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            for number in range(files):
+                archive.writestr(f"{number}.jpg", b"")
+            archive.infolist()[0].file_size = declared_size
+        return server.admin.put("/admin/datasets/large", content=file.getvalue())
+
+    limits, blank = Settings.model_construct(), Image.new("1", (10_000, 10_001))
+    with Server(store.root, workers=1) as server:
+        (worker,) = server.children("worker")
+        worker.rlimit(psutil.RLIMIT_DATA, (2 << 30, 2 << 30))
+        form, path = {"Content-Type": "multipart/form-data; boundary=x"}, "/v1/models/demo/detect"
+        for cause, reply in [
+            ("MAX_IMAGE_BYTES", server.detect(stream(limits.max_image_bytes))),
+            ("MAX_REQUEST_BYTES", server.detect(stream(limits.max_request_bytes), headers=form)),
+            ("MAX_IMAGES", server.http.post(path, files=[("image", jpeg)] * (limits.max_images + 1))),
+            ("100 megapixels", server.detect(encode(blank, "JPEG"))),
+            ("100 megapixels", server.detect(encode(blank, "PNG"))),
+            ("MAX_ARCHIVE_FILES", put_zip(limits.max_archive_files + 1, 0)),
+            ("MAX_ARCHIVE_BYTES", put_zip(1, limits.max_archive_bytes + 1)),
+        ]:
+            assert reply.status_code == 413 and cause in reply.json()["detail"]
+        onnx = begin_request(
+            server.url, b"", limits.max_onnx_bytes + 1, "/admin/builds", headers=[f"X-API-Key: {TOKEN}"]
+        )
+        assert read_reply(onnx)[0] == 413
+        assert server.detect(jpeg).status_code == 200 and server.children("worker") == [worker]
+
+
 def test_late_requests_and_stalled_uploads_are_ended(store, jpeg):
     with Server(store.root, workers=1, deadline=2, upload_timeout=2) as server:
         with frozen(*server.children("runner")):
             stalled = begin_request(server.url, jpeg[:100], length=len(jpeg))
+            archive = begin_request(server.url, b"PK", 1000, "/admin/datasets/a", "PUT", [f"X-API-Key: {TOKEN}"])
             assert_refused(server.detect(jpeg), "deadline")
-            assert read_reply(stalled)[0] == 408
+            assert read_reply(stalled)[0] == read_reply(archive)[0] == 408
         wait_until(lambda: server.metric("trtserve_cancelled_images_total") == 1)
         assert server.detect(jpeg).status_code == 200
 
