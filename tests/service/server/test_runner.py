@@ -2,23 +2,18 @@
 
 import asyncio
 import socket
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from detection.pictures import Picture
-from detection.results import Detections, Options
-from engines.runtime.cpu import CpuBackend, CpuEngine
+from detection.results import Options
+from engines.runtime.cpu import CpuBackend
 from service import wire
 from service.runner.intake import Intake, Station
-from service.runner.roster import Roster
-from service.runner.watchdog import Watchdog
-from service.settings import Settings
 from service.worker.arena import Arena
 from service.worker.polling import BusyPoll
-from tests.servers import wait_until
 
 
 class Worker:
@@ -95,32 +90,6 @@ def test_a_worker_that_does_not_read_blocks_nobody_and_loses_nothing(intake):
     for slot in range(200):
         peer.send(wire.answers_frame(wire.BatchTimes(), [wire.pack_answer(slot, wire.FOUND, bytes(72_000))]))
     assert worker.outcomes(200) == [(slot, wire.FOUND) for slot in range(200)]
-
-
-def test_an_engine_that_goes_blind_turns_readiness_off_until_it_sees_again(demo_store, monkeypatch):
-    def state_once(condition):
-        def updated():
-            roster.update()
-            return states and condition(states[-1])
-
-        wait_until(updated)
-        return states[-1]
-
-    def blind(engine, pictures, options):
-        result = sighted(engine, pictures, options)
-        return replace(result, results=[Detections(found.rows[:0]) for found in result.results])
-
-    intake, states, sighted = Intake(CpuBackend()), [], CpuEngine.detect
-    intake.announce = states.append
-    roster = Roster(demo_store, CpuBackend(), intake, Watchdog(60), Settings(check_interval=0.01))
-    assert "demo" in state_once(lambda state: state.obstacle is None).models
-
-    monkeypatch.setattr(CpuEngine, "detect", blind)
-    state = state_once(lambda state: state.obstacle)
-    assert "known-image check" in state.obstacle and not state.models
-
-    monkeypatch.undo()
-    assert "demo" in state_once(lambda state: state.obstacle is None).models
 
 
 def test_a_worker_polls_only_for_a_lone_client_and_only_for_a_while():

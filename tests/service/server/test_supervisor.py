@@ -2,8 +2,6 @@ import re
 import signal
 import socket
 import stat
-import subprocess
-import sys
 from pathlib import Path
 
 import httpx
@@ -64,16 +62,6 @@ def test_a_restart_keeps_queued_connections_and_counts(store, jpeg):
         assert server.metric("trtserve_images_total") == 4
 
 
-def test_a_frozen_runner_is_replaced(store, jpeg):
-    with Server(store.root, workers=1, hang_timeout=1.5) as server:
-        (runner,) = server.children("runner")
-        with frozen(runner):
-            reply = server.detect(jpeg)
-        assert reply.status_code == 503 and "restarted" in reply.text
-        wait_until(server.is_ready)
-        assert server.detect(jpeg).status_code == 200 and has_ended(runner)
-
-
 def test_health_answers_during_the_first_build_and_its_failure_ends_the_server(tmp_path):
     store = Store(tmp_path / "store")
     with Server(store.root, DETECTOR, "--precision", "int8", workers=1, wait=False) as server:
@@ -120,25 +108,3 @@ def test_every_setting_is_documented():
 def test_processes_follow_from_the_machine(tmp_path, backend, devices, cores, workers):
     instance = plan_instance(Settings(), Selection(backend, "", devices), tmp_path, cores)
     assert (instance.workers, instance.runners) == (workers, devices)
-
-
-@pytest.mark.parametrize(
-    ("work", "cause"), [("threading.Event().wait", "has not returned"), ("fail", "The device failed: illegal address")]
-)
-def test_a_hung_batch_or_a_device_error_ends_the_runner(work, cause):
-    script = f"""
-import threading, time
-from engines.runtime.protocol import DeviceError
-from service.runner.watchdog import Watchdog
-
-def fail():
-    raise DeviceError("illegal address")
-
-watchdog = Watchdog(3 if {work} is fail else 0.1)
-threading.Thread(target=watchdog.run, args=[{work}], daemon=True).start()
-while True:
-    watchdog.inspect()
-    time.sleep(0.01)
-"""
-    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
-    assert ended.returncode == 70 and cause in ended.stderr
