@@ -1,10 +1,12 @@
 """What a store survives: killed builds, damaged plans, a full disk, and a second server."""
 
+import signal
+
 import psutil
 
 from engines.store import GRAPH
 from service.jobs.ledger import Ledger
-from tests.servers import Server, has_ended, wait_until
+from tests.servers import Server, frozen, has_ended, wait_until
 
 STAGES = ["inspect", "rewrite", "calibrate", "quantize", "build", "check", "store"]
 
@@ -13,9 +15,12 @@ def kill_at(server, store, job_id, stage):
     """Kills the build and its supervisor as the stage begins, as a power cut would."""
     (build,) = wait_until(lambda: server.children("build"))
     children, log = server.children(), Ledger(store).log(job_id)
-    wait_until(lambda: f"stage: {stage}" in log.read_text(), 300, 0.001)
-    build.kill()
-    server.process.kill()
+    # Without its runner a build cannot finish, and a frozen supervisor cannot notice its death, however slow this is.
+    with frozen(*server.children("runner")):
+        wait_until(lambda: f"stage: {stage}" in log.read_text(), 300, 0.001)
+        server.process.send_signal(signal.SIGSTOP)
+        build.kill()
+        server.process.kill()
     wait_until(lambda: all(map(has_ended, children)))
 
 
