@@ -46,7 +46,10 @@ def open_backend(name: BackendName, device: int = 0, lanes: int | None = None) -
         return CpuBackend(lanes)
     from engines.runtime.gpu import GpuBackend
 
-    _widen_work_queues()
+    if lanes != 1:
+        # On CUDA's default 8 work queues, nvJPEG's streams wait behind other lanes' engines and lose a third of
+        # their speed. A card has only so many, so a process with one lane, such as a build, leaves them to servers.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     return GpuBackend(device, lanes)
 
 
@@ -56,11 +59,5 @@ def _count_gpus() -> int:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
-    _widen_work_queues()
     count = ctypes.c_int()
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
-
-
-def _widen_work_queues() -> None:
-    """Call before CUDA starts. On the default 8 queues, nvJPEG's streams wait behind the engine's and lose a third."""
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

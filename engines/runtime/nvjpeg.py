@@ -66,7 +66,7 @@ class JpegDecoder:
         self._library, self._handle, self._turn = library(), engines.handle, engines.turn
         self._state = ctypes.c_void_p()
         if status := self._library.nvjpegJpegStateCreate(self._handle, ctypes.byref(self._state)):
-            raise DeviceError(f"nvJPEG could not make a decoder (status {status}).")
+            raise DeviceError(f"nvJPEG could not make a decoder (status {status}). Are too many processes on this GPU?")
         resources.callback(self._library.nvjpegJpegStateDestroy, self._state)
         self._batch_size = 0
         self._staging = device.pinned_memory(resources, _STAGING_BYTES)[0].ctypes.data
