@@ -148,7 +148,13 @@ def scan_photos(
 
 def image_files(folder: Path) -> Iterator[Path]:
     """The image files in and under a folder, by their suffix, without hidden files and operating systems' litter."""
-    for parent, folders, names in os.walk(folder):
+    visited = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        # Data sets are often put together from links, and a link can lead back to where it is.
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
         folders[:] = [name for name in folders if name not in _LITTER and not name.startswith(".")]
         for name in names:
             path = Path(parent, name)

@@ -101,3 +101,11 @@ def test_a_photo_that_vanishes_is_named(tmp_path):
     photo.path.unlink()
     with pytest.raises(InvalidError, match=r"00000\.bmp was changed or removed"):
         photo.pixels()
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    folder = write_photos(tmp_path / "photos", 1)
+    (folder / "more").symlink_to(write_photos(tmp_path / "elsewhere", 2, first=1))
+    (folder / "loop").symlink_to(folder)
+    report = scan_photos(folder, minimum=1).report
+    assert (report.files, report.distinct) == (3, 3)
