@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from benchmarks.accuracy.cells import Cell, measure
+from benchmarks.accuracy.cells import Cell, measure, take_a_core
 from benchmarks.accuracy.recipes import MODELS, RECIPES
 
 _RESULTS = TypeAdapter(dict[str, Cell])
@@ -39,7 +39,7 @@ def main() -> None:
     usable = sorted(os.sched_getaffinity(0))
     for job in range(arguments.jobs):
         cores.put({usable[job % len(usable)]})
-    with ProcessPoolExecutor(arguments.jobs, context, _take_a_core, (cores,)) as pool:
+    with ProcessPoolExecutor(arguments.jobs, context, take_a_core, (cores,)) as pool:
         started = {
             pool.submit(measure, model, recipe, arguments.data, arguments.work): f"{model} {recipe}"
             for recipe in arguments.recipes
@@ -50,11 +50,6 @@ def main() -> None:
             cells[started[future]] = future.result()
             file.write_bytes(_RESULTS.dump_json(cells, indent=1))
     print("\n".join(_table(cells)))
-
-
-def _take_a_core(cores: "multiprocessing.SimpleQueue[set[int]]") -> None:
-    """ONNX Runtime then starts one thread."""
-    os.sched_setaffinity(0, cores.get())
 
 
 def _table(cells: dict[str, Cell]) -> Iterator[str]:
