@@ -13,6 +13,7 @@ import secrets
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator
@@ -53,7 +54,9 @@ class _Rig:
 
     def memory(self) -> _Figures:
         gpu = servers.gpu_memory_used() - self.server.gpu_memory_before
-        return {"host_mb": round(self.host_mb()), "gpu_mb": round(gpu / 1e6)}
+        # Unlike `host_mb`, this counts shared pages in full, so it does not move when other programs start or end.
+        resident = sum(each.memory_info().rss for each in (self.server.process, *self.children()))
+        return {"host_mb": round(self.host_mb()), "resident_mb": round(resident / 1e6), "gpu_mb": round(gpu / 1e6)}
 
     def ask(self, close: bool = False) -> tuple[int, float]:
         """One request's status, or 0 if it was disconnected, and its seconds."""
@@ -93,7 +96,8 @@ def soak(rig: _Rig) -> _Figures:
             while rig.metric("trtserve_images_total") - first < share * rig.requests:
                 time.sleep(0.5)
             marks.append(rig.memory())
-    growth = marks[1]["host_mb"] / marks[0]["host_mb"] - 1
+    # The shared pages would dilute the growth, so it is taken as a share of what the server really uses.
+    growth = (marks[1]["resident_mb"] - marks[0]["resident_mb"]) / marks[0]["host_mb"]
     return summary | {"warm": marks[0], "end": marks[1], "host_growth_percent": round(100 * growth, 2)}
 
 
@@ -118,23 +122,27 @@ def swaps(rig: _Rig) -> _Figures:
 def kills(rig: _Rig) -> _Figures:
     """`kill -9` under load: the longest that any of 32 clients then waited, and the time until all were served."""
 
-    def client(killed: float) -> tuple[float, float]:
+    def client(dead: threading.Event) -> tuple[float, float]:
         longest, served = 0.0, 0
-        while served < 3 or time.perf_counter() < killed:
+        while served < 3:
+            counts = dead.is_set()
             status, seconds = rig.ask(close=True)
-            longest, served = max(longest, seconds), served + 1 if status == 200 and time.perf_counter() > killed else 0
+            longest, served = max(longest, seconds), served + 1 if status == 200 and counts else 0
             time.sleep(0.05 * (status != 200))
-        return longest, time.perf_counter() - killed
+        return longest, time.perf_counter()
 
     figures = {}
     for role in ("runner", "worker"):
+        victim, dead = rig.children(role)[0], threading.Event()
         with ThreadPoolExecutor(32) as pool:
-            moment = time.perf_counter() + 1
-            clients = pool.map(client, [moment + 0.05] * 32)
-            time.sleep(max(0, moment - time.perf_counter()))
-            rig.children(role)[0].kill()
-            longest, recovered = np.max(list(clients), axis=0).round(2).tolist()
-        figures[role] = {"longest_request_s": longest, "all_served_again_s": recovered}
+            clients = pool.map(client, [dead] * 32)
+            time.sleep(1)
+            killed = time.perf_counter()
+            victim.kill()
+            victim.wait()
+            dead.set()
+            longest, finished = np.max(list(clients), axis=0).tolist()
+        figures[role] = {"longest_request_s": round(longest, 2), "all_served_again_s": round(finished - killed, 2)}
     return figures
 
 

@@ -34,7 +34,7 @@ def draw(results: Mapping[str, Any], path: Path) -> None:
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper center")
+    axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(0.3, 1))
     figure.savefig(path, dpi=120)
 
 
