@@ -4,10 +4,12 @@ import json
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 import numpy as np
 import psutil
@@ -73,10 +75,12 @@ def measure(server: Server, workload: Workload, clients: int, seconds: int) -> P
             if wrk.poll() is not None:
                 break
             if clients > 1:
-                answers.append((_ask(server, data), truth))
+                # A server whose queue is full refuses this client too. wrk counts refusals.
+                with suppress(HTTPError):
+                    answers.append((_ask(server, data), truth))
         summary = json.loads(wrk.communicate()[0].splitlines()[-1])
     cores = (_cpu_seconds(processes) - used) / (time.monotonic() - started)
-    if clients == 1:
+    if not answers:
         answers = [(_ask(server, data), truth) for data, truth in workload.expected]
     return Point(
         server=server.name,
