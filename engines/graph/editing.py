@@ -59,11 +59,6 @@ def shape_of(value: onnx.ValueInfoProto) -> Shape:
     return tuple(max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim)
 
 
-def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
-    """The value of one of a node's attributes."""
-    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
-
-
 def drop_attribute(node: onnx.NodeProto, name: str) -> None:
     """Removes an attribute, if the node has it."""
     replace(node.attribute, [item for item in node.attribute if item.name != name])

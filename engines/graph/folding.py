@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from calibration.network import attribute
 from calibration.sessions import Session
 from detection.errors import InvalidError
 from engines.graph import opsets
 from engines.graph.editing import (
     Index,
-    attribute,
     copy_of,
     replace,
     set_input_shape,

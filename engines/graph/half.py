@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from engines.graph.editing import Index, attribute, copy_of, drop_attribute, replace, with_shapes
+from calibration.network import attribute
+from engines.graph.editing import Index, copy_of, drop_attribute, replace, with_shapes
 from engines.graph.opsets import opset_of
 
 _HALF_SCALES_OPSET = 19

@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from calibration.network import attribute
 from detection.errors import InvalidError
 from detection.results import Floats
-from engines.graph.editing import Index, attribute, replace
+from engines.graph.editing import Index, replace
 
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 

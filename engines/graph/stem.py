@@ -13,9 +13,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
+from calibration.network import attribute
 from detection.results import Floats
 from detection.spec import ModelSpec
-from engines.graph.editing import Index, attribute, copy_of, replace, set_input_shape, with_shapes
+from engines.graph.editing import Index, copy_of, replace, set_input_shape, with_shapes
 from engines.graph.tiles import change_input, tile_convolution, weight_nodes
 
 _TILE = 4

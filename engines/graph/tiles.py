@@ -12,7 +12,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
-from engines.graph.editing import Index, attribute, drop_attribute
+from calibration.network import attribute
+from engines.graph.editing import Index, drop_attribute
 
 _Change = Callable[[NDArray[Any]], NDArray[Any]]
 
