@@ -28,6 +28,9 @@ class Device:
         self.name: str = card.name()
         major, minor = card.compute_capability()
         self.architecture: int = 10 * major + minor
+        same_address = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+        self.reads_host_addresses = bool(checked(driver.cuDeviceGetAttribute(same_address, index)))
+        """Kernels reach memory that was pinned after it was allocated by the host's own address."""
 
     @contextmanager
     def current(self) -> Iterator[None]:

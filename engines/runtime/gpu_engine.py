@@ -9,7 +9,7 @@ from typing import Any
 
 from detection.errors import TrtserveError
 from detection.letterbox import place
-from detection.pictures import Picture
+from detection.pictures import Picture, picture_from_pixels
 from detection.results import Detections, Options
 from detection.spec import ModelSpec
 from engines.runtime import device
@@ -97,7 +97,7 @@ class GpuEngine:
         count, stream = len(pictures), lane.stream.handle
         placements = [place(picture.width, picture.height, self._spec) for picture in pictures]
         replica.nms.ask(options, placements, lane.stream)
-        mishaps = lane.letterbox.enqueue(pictures, placements, self._spec, replica.context.input)
+        lane.letterbox.enqueue(pictures, placements, self._spec, replica.context.input)
         lane.prepared.record(stream)
         replica.graph_for(count).launch(stream)
         finished = lane.finished_asleep if count >= _SLEEP_FROM_BATCH else lane.finished
@@ -105,15 +105,24 @@ class GpuEngine:
         finished.wait()
 
         results: list[Detections | TrtserveError] = [*replica.nms.answers(count)]
-        for index, error in mishaps.errors.items():
-            results[index] = error
         seconds = StageSeconds(
             decode=lane.letterbox.decoded.seconds_since(lane.letterbox.started),
             preprocess=lane.prepared.seconds_since(lane.letterbox.decoded),
             inference=replica.inferred.seconds_since(lane.prepared),
             nms=finished.seconds_since(replica.inferred),
         )
-        return BatchResult(results, seconds, mishaps.cpu_decoded)
+        # The CPU's decoder has the last word on a JPEG that the hardware may not have read whole.
+        again: dict[int, Picture] = {}
+        for index in lane.letterbox.undecoded():
+            try:
+                again[index] = picture_from_pixels(pictures[index].pixels(), self._spec)
+            except TrtserveError as error:
+                results[index] = error
+        if again:
+            second = self._detect(lane, replica, list(again.values()), [options[index] for index in again])
+            for index, result in zip(again, second.results, strict=True):
+                results[index] = result
+        return BatchResult(results, seconds, len(again))
 
 
 def batch_ladder(max_batch: int) -> list[int]:

@@ -12,12 +12,10 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from engines.runtime import device
 from engines.runtime.protocol import DeviceError
-from engines.runtime.shared_files import SharedFiles, address_of
 
 _HARDWARE_BACKEND = 3
 _OUTPUT_YUV = 1
 _IMAGE = struct.Struct("4Q4Q")
-_STAGING_BYTES = 32 << 20
 _BATCHES_AT_ONCE = 2
 """With one, the hardware waits for the CPU between batches. With more, they finish together and their lanes fall into
 step: all decode, then all infer."""
@@ -47,15 +45,15 @@ class JpegEngines:
         for _ in range(batches):
             self._idle.put(_Decoder(resources, handle))
 
-    def decode(self, files: Sequence[bytes | memoryview], targets: Sequence[Planes], stream: int) -> bool:
-        """Decodes baseline JPEGs to Y, Cb and Cr planes. False if any file was refused.
+    def decode(self, files: Sequence[int], sizes: Sequence[int], targets: Sequence[Planes], stream: int) -> bool:
+        """Decodes the baseline JPEGs at these host addresses to Y, Cb and Cr planes. False if any file was refused.
 
         The files must stay in place until the stream has finished. The hardware does not wait for the stream's earlier
-        work, so nothing may still be reading the targets.
+        work, so nothing may still be reading the targets. Success does not show that a file is whole: see `gpu_audit`.
         """
         decoder = self._idle.get()
         try:
-            return decoder.decode(files, targets, stream)
+            return decoder.decode(files, sizes, targets, stream)
         finally:
             self._idle.put(decoder)
 
@@ -85,36 +83,20 @@ class _Decoder:
             raise DeviceError(f"nvJPEG could not make a decoder (status {status}). Are too many processes on this GPU?")
         resources.callback(self._library.nvjpegJpegStateDestroy, self._state)
         self._batch_size = 0
-        self._staging = device.pinned_memory(resources, _STAGING_BYTES)[0].ctypes.data
         self._finished = device.Event(resources)
 
-    def decode(self, files: Sequence[bytes | memoryview], targets: Sequence[Planes], stream: int) -> bool:
+    def decode(self, files: Sequence[int], sizes: Sequence[int], targets: Sequence[Planes], stream: int) -> bool:
         count = len(files)
-        lengths = struct.pack(f"{count}Q", *map(len, files))
+        addresses, lengths = struct.pack(f"{count}Q", *files), struct.pack(f"{count}Q", *sizes)
         images = b"".join([_IMAGE.pack(y, cb, cr, 0, luma, chroma, chroma, 0) for y, cb, cr, luma, chroma in targets])
-        # The call returns before its last images are decoded. Until then they need the state and the staging memory.
+        # The call returns before its last images are decoded. Until then they need the state.
         self._finished.wait()
         if count != self._batch_size:
             status = self._library.nvjpegDecodeBatchedInitialize(self._handle, self._state, count, 1, _OUTPUT_YUV)
             if status:
                 raise DeviceError(f"nvJPEG could not prepare a batch of {count} (status {status}).")
-        addresses = struct.pack(f"{count}Q", *self._stage(files))
         status = self._library.nvjpegDecodeBatched(self._handle, self._state, addresses, lengths, images, stream)
         self._finished.record(stream)
         # A failed batch leaves the state unusable until it is initialised again.
         self._batch_size = 0 if status else count
         return not status
-
-    def _stage(self, files: Sequence[bytes | memoryview]) -> list[int]:
-        """The files' addresses in pinned memory, as far as there is room. From any other, nvJPEG is a third slower."""
-        addresses, used = [], 0
-        for file in files:
-            owner = getattr(file, "obj", None)
-            address = owner.pinned_address(file) if isinstance(owner, SharedFiles) else None
-            if address is None:
-                address, size = address_of(file), len(file)
-                if used + size <= _STAGING_BYTES:
-                    address = ctypes.memmove(self._staging + used, address, size)
-                    used += (size + 255) & ~255
-            addresses.append(address)
-        return addresses

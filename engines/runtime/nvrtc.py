@@ -13,12 +13,19 @@ from detection.spec import Head
 CANDIDATE_CAPACITY = 65_536
 """Candidates listed per image. Past this, the kernel picks the best from the outputs by a slower path."""
 
+AUDIT_THREADS = 512
+
 _KERNELS = Path(__file__).with_name("kernels")
 
 
 def letterbox_cubin(architecture: int) -> bytes:
     """`architecture` is the compute capability times ten."""
     return _compile("letterbox.cu", architecture, ())
+
+
+def audit_cubin(architecture: int) -> bytes:
+    """The kernel that counts a JPEG's blocks."""
+    return _compile("audit.cu", architecture, (f"-DTHREADS={AUDIT_THREADS}",))
 
 
 def nms_cubin(architecture: int, head: Head, half: bool) -> bytes:

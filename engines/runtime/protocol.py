@@ -62,7 +62,7 @@ class BatchResult:
     """In the order of the pictures. One that cannot be decoded has its error here, and harms no other."""
     seconds: StageSeconds
     cpu_decoded: int = 0
-    """JPEGs that the hardware decoder refused, which were then decoded on the CPU."""
+    """JPEGs that the hardware decoder refused or may have misread, which were then decoded on the CPU."""
 
 
 class Engine(Protocol):

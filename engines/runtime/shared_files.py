@@ -1,7 +1,8 @@
-"""Memory that another process fills with image files, mapped so that the GPU can fetch them without a copy."""
+"""Puts image files where the GPU can fetch them: without a copy, if another process wrote them to shared memory."""
 
 import ctypes
 import mmap
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -25,7 +26,7 @@ class SharedFiles(mmap.mmap):
         self._start, self._twin_start = address_of(self), address_of(self._twin)
         with gpu.current():
             # Memory behind a file on disk cannot be pinned. Its files are then copied.
-            if not driver.cuMemHostRegister(self._twin_start, len(self._twin), 0)[0]:
+            if gpu.reads_host_addresses and not driver.cuMemHostRegister(self._twin_start, len(self._twin), 0)[0]:
                 self._pinned_bytes = len(self._twin)
 
     def pinned_address(self, part: bytes | memoryview) -> int | None:
@@ -39,6 +40,22 @@ class SharedFiles(mmap.mmap):
         if self._pinned_bytes:
             with self._gpu.current():
                 driver.cuMemHostUnregister(self._twin_start)
+
+
+def pinned_addresses(files: Iterable[bytes | memoryview], staging: int) -> list[int]:
+    """Copies the files that are not pinned to the pinned memory at `staging`, which must have room for them all.
+
+    Kernels read no other host memory, and nvJPEG reads it a third slower.
+    """
+    addresses = []
+    for file in files:
+        owner = getattr(file, "obj", None)
+        address = owner.pinned_address(file) if isinstance(owner, SharedFiles) else None
+        if address is None:
+            address = ctypes.memmove(staging, address_of(file), len(file))
+            staging += len(file)
+        addresses.append(address)
+    return addresses
 
 
 def address_of(buffer: bytes | memoryview | mmap.mmap) -> int:

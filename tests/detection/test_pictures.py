@@ -5,7 +5,7 @@ from PIL import Image
 from detection.errors import TooLargeError
 from detection.images import decode_image
 from detection.letterbox import letterbox, place
-from detection.pictures import picture_from_file
+from detection.pictures import HARDWARE_BYTES, picture_from_file
 from service.demo.scenes import draw_scene
 from tests.detection.specs import YOLOX, spec_of
 from tests.image_forms import encode, image_forms, odd_sizes
@@ -30,6 +30,12 @@ def test_only_what_hardware_decodes_stays_encoded():
     }
     assert {"420.jpg", "422.jpg", "444.jpg", "grey.jpg", "orientation-6.jpg", "4000x50.jpg"} <= kept
     assert not kept & {"progressive.jpg", "cmyk.jpg", "rgb.jpg", "411.jpg", "1x1.jpg", "rgb.png"}
+
+
+def test_a_jpeg_too_long_for_the_gpus_buffers_is_decoded():
+    longest = FORMS["420.jpg"].data.ljust(HARDWARE_BYTES, b"\0")
+    assert picture_from_file(longest, spec_of(64, 64), keep_jpeg=True).encoded
+    assert not picture_from_file(longest + b"\0", spec_of(64, 64), keep_jpeg=True).encoded
 
 
 def test_a_large_photo_queues_no_more_than_one_input_of_pixels():

@@ -6,7 +6,7 @@ from detection.spec import Channels, Head, Level
 
 pytest.importorskip("cuda.bindings", reason="needs the toolchain extra")
 
-from engines.runtime.nvrtc import letterbox_cubin, nms_cubin
+from engines.runtime.nvrtc import audit_cubin, letterbox_cubin, nms_cubin
 
 ARCHITECTURES = (75, 80, 86, 87, 89, 90, 100, 120)
 LEVEL = Level(box=Channels(output="box"), scores=Channels(output="scores"), rows=80, columns=80)
@@ -15,6 +15,7 @@ LEVEL = Level(box=Channels(output="box"), scores=Channels(output="scores"), rows
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_kernels_compile_for_every_supported_card(architecture):
     head = Head(coding="distance", classes=80, levels=(LEVEL,) * 3, bins=16, logits=True)
+    assert b"audit" in audit_cubin(architecture)
     assert b"tiled_int8" in letterbox_cubin(architecture)
     assert b"suppress" in nms_cubin(architecture, head, half=True)
 

@@ -3,9 +3,12 @@
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from detection.letterbox import place
 from engines.runtime.backends import open_backend, select_backend
+from engines.runtime.tensors import DeviceTensor
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +28,43 @@ def gpu():
         yield SimpleNamespace(
             device=device, architecture=card.architecture, resources=resources, stream=device.new_stream()
         )
+
+
+@pytest.fixture
+def decoder(gpu):
+    """None on a card without JPEG engines."""
+    from engines.runtime import nvjpeg
+
+    return nvjpeg.open_hardware(gpu.resources)
+
+
+@pytest.fixture
+def jpeg_engines(decoder):
+    if decoder is None:
+        pytest.skip("needs a GPU with JPEG engines")
+
+
+@pytest.fixture
+def run(gpu, decoder):
+    """Letterboxes pictures, and returns the input as grey levels, with the positions of those left to the CPU."""
+    from engines.runtime.gpu_letterbox import GpuLetterbox
+
+    kernel = GpuLetterbox(gpu.resources, gpu.architecture, gpu.stream, decoder)
+
+    def letterboxed(pictures, spec, dtype="float32", vector=1):
+        shape = (3, spec.height, spec.width) if vector == 1 else (64, spec.height // 4 + 1, spec.width // 4 + 1)
+        result = np.full((len(pictures), *shape), 77, dtype)
+        with ExitStack() as resources:
+            address = gpu.device.device_memory(resources, result.nbytes, gpu.stream)
+            gpu.device.upload(address, result, gpu.stream)
+            gpu.stream.synchronize()
+            placements = [place(picture.width, picture.height, spec) for picture in pictures]
+            kernel.enqueue(pictures, placements, spec, DeviceTensor(address, shape, result.dtype, vector))
+            gpu.device.download(result, address, gpu.stream)
+        levels = result + 128.0 if dtype == "int8" else result.astype(np.float32) / spec.preprocessing.scale
+        return np.rint(levels), kernel.undecoded()
+
+    return letterboxed
 
 
 @pytest.fixture(scope="session")

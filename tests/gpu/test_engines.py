@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from calibration.sessions import Session
-from detection.errors import TrtserveError
+from detection.errors import BadImageError, TrtserveError
 from detection.letterbox import letterbox
 from detection.pictures import picture_from_file, picture_from_pixels
 from detection.results import Options
@@ -98,6 +98,22 @@ def test_an_images_answer_in_a_mixed_batch_is_its_answer_alone(built, load):
         # Loading captures graphs, which must not disturb the batches in flight.
         load(plan, spec)
         list(batches)
+
+
+def test_the_cpu_has_the_last_word_on_a_damaged_jpeg(built, load):
+    _, spec, plan, _ = built("demo", "int8")
+    engine = load(plan, spec)
+    whole = encode(Image.fromarray(draw_scene(0).pixels), "JPEG", restart_marker_rows=1)
+    # The standard allows 0xFF as filling before a marker. The audit does not vouch for such a file.
+    filled = whole.replace(b"\xff\xd3", b"\xff\xff\xd3")
+    files = (whole, whole[: len(whole) // 2] + whole[-2:], filled)
+    options = [Options(), Options(), Options(max_det=2)]
+    found = engine.detect([picture_from_file(data, spec, keep_jpeg=True) for data in files], options)
+    expected = engine.detect([picture_from_file(whole, spec, keep_jpeg=keep) for keep in (True, False)], options[1:])
+    np.testing.assert_array_equal(found.results[0].rows, expected.results[0].rows)
+    assert isinstance(found.results[1], BadImageError)
+    np.testing.assert_array_equal(found.results[2].rows, expected.results[1].rows)
+    assert found.cpu_decoded == expected.cpu_decoded + 1
 
 
 def test_the_report_shows_fusion_and_the_build_shows_progress(built):

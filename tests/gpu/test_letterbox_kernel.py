@@ -2,25 +2,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detection.errors import BadImageError
 from detection.images import decode_image
-from detection.letterbox import letterbox, place
+from detection.letterbox import letterbox
 from detection.pictures import Picture, picture_from_file
-from detection.spec import Head, ModelSpec, Preprocessing
+from detection.spec import Preprocessing
 from engines.graph.stem import tiles_from
-from engines.runtime.tensors import DeviceTensor
 from service.demo.scenes import draw_scene
+from tests.detection.specs import spec_of
 from tests.image_forms import encode, image_forms, odd_sizes
 
 pytestmark = pytest.mark.gpu
 
 SIZES = [(320, 192), (640, 427), (641, 479), (1, 1), (4000, 50), (50, 4000), (97, 61), (1920, 1080)]
 YOLOX = Preprocessing(bgr=True, scale=1, centred=False)
-
-
-def spec_with(preprocessing):
-    head = Head(coding="xywh", classes=1, levels=())
-    return ModelSpec(layout="any", height=192, width=320, labels=("a",), preprocessing=preprocessing, head=head)
 
 
 def noise(width, height):
@@ -33,32 +27,6 @@ def unscaled(pixels):
     return Picture(pixels.tobytes(), width, height, width, height)
 
 
-@pytest.fixture
-def run(gpu):
-    """Letterboxes pictures, and returns the bytes of the input as grey levels, with what went wrong."""
-    from engines.runtime import nvjpeg
-    from engines.runtime.gpu_letterbox import GpuLetterbox
-
-    decoder = nvjpeg.open_hardware(gpu.resources)
-    kernel = GpuLetterbox(gpu.resources, gpu.architecture, gpu.stream, decoder)
-
-    def letterboxed(pictures, spec, dtype="float32", vector=1):
-        shape = (3, spec.height, spec.width) if vector == 1 else (64, spec.height // 4 + 1, spec.width // 4 + 1)
-        result = np.full((len(pictures), *shape), 77, dtype)
-        target = DeviceTensor(
-            gpu.device.device_memory(gpu.resources, result.nbytes, gpu.stream), shape, result.dtype, vector
-        )
-        gpu.device.upload(target.address, result, gpu.stream)
-        gpu.stream.synchronize()
-        mishaps = kernel.enqueue(pictures, [place(p.width, p.height, spec) for p in pictures], spec, target)
-        gpu.device.download(result, target.address, gpu.stream)
-        levels = result + 128.0 if dtype == "int8" else result.astype(np.float32) / spec.preprocessing.scale
-        return np.rint(levels), mishaps
-
-    letterboxed.in_hardware = decoder is not None
-    return letterboxed
-
-
 def reference_levels(images, spec):
     return np.rint(np.stack([letterbox(pixels, spec) for pixels in images]) / spec.preprocessing.scale)
 
@@ -66,14 +34,14 @@ def reference_levels(images, spec):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("preprocessing", [Preprocessing(), YOLOX], ids=["ultralytics", "yolox"])
 def test_within_one_grey_level_of_the_reference(run, preprocessing, dtype):
-    spec, images = spec_with(preprocessing), [noise(*size) for size in SIZES]
+    spec, images = spec_of(320, 192, preprocessing), [noise(*size) for size in SIZES]
     found, _ = run([unscaled(pixels) for pixels in images], spec, dtype)
     assert np.abs(found - reference_levels(images, spec)).max() <= 1
 
 
 @pytest.mark.parametrize(("dtype", "vector", "adjacent"), [("float16", 8, 64), ("int8", 32, 32)])
 def test_tiled_inputs_within_one_grey_level_of_the_reference(run, dtype, vector, adjacent):
-    spec, images = spec_with(Preprocessing()), [noise(*size) for size in SIZES]
+    spec, images = spec_of(320, 192), [noise(*size) for size in SIZES]
     found, _ = run([unscaled(pixels) for pixels in images], spec, dtype, vector)
     expected = tiles_from(reference_levels(images, spec))
     count, _, rows, columns = expected.shape
@@ -90,33 +58,34 @@ def assert_like_the_cpu_decoder(found, files, spec):
         assert error.mean() <= 0.5, name
 
 
+@pytest.mark.usefixtures("jpeg_engines")
 def test_every_image_form_in_one_batch(run):
-    spec, pixels = spec_with(Preprocessing()), draw_scene(3).pixels
+    spec, pixels = spec_of(320, 192), draw_scene(3).pixels
     files = {form.name: form.data for form in (*image_forms(pixels), *odd_sizes(pixels))}
     pictures = [picture_from_file(data, spec, keep_jpeg=True) for data in files.values()]
-    found, mishaps = run(pictures, spec)
+    found, undecoded = run(pictures, spec)
     assert_like_the_cpu_decoder(found, files, spec)
     assert {picture.orientation for picture in pictures if picture.encoded} == set(range(1, 9))
-    assert not mishaps.errors
-    assert mishaps.cpu_decoded == (0 if run.in_hardware else sum(picture.encoded for picture in pictures))
+    assert not undecoded
 
 
+@pytest.mark.usefixtures("jpeg_engines")
 def test_a_batch_larger_than_the_pool_goes_in_parts(run):
-    spec = spec_with(Preprocessing())
+    spec = spec_of(320, 192)
     sizes = [(4032, 3024)] * 4 + [(7680, 4320), (640, 480)]
     files = {n: encode(Image.fromarray(draw_scene(n).pixels).resize(size), "JPEG") for n, size in enumerate(sizes)}
-    found, mishaps = run([picture_from_file(data, spec, keep_jpeg=True) for data in files.values()], spec)
+    found, undecoded = run([picture_from_file(data, spec, keep_jpeg=True) for data in files.values()], spec)
     assert_like_the_cpu_decoder(found, files, spec)
-    assert mishaps.cpu_decoded == (0 if run.in_hardware else len(sizes))
+    assert not undecoded
 
 
+@pytest.mark.usefixtures("jpeg_engines")
 def test_a_jpeg_that_no_decoder_reads_fails_alone(run):
-    spec = spec_with(Preprocessing())
+    spec = spec_of(320, 192)
     files = {seed: encode(Image.fromarray(draw_scene(seed).pixels), "JPEG") for seed in range(2)}
     table = files[0].index(b"\xff\xc4")
     broken = files[0][: table + 5] + b"\xff" * 16 + files[0][table + 21 :]
     pictures = [picture_from_file(data, spec, keep_jpeg=True) for data in (files[0], broken, files[1])]
-    found, mishaps = run(pictures, spec)
+    found, undecoded = run(pictures, spec)
     assert_like_the_cpu_decoder(found[[0, 2]], files, spec)
-    assert list(mishaps.errors) == [1]
-    assert isinstance(mishaps.errors[1], BadImageError)
+    assert undecoded == [1]

@@ -1,24 +1,9 @@
 // Block-wide selection and sorting of keys. Every thread of a block of THREADS calls these together.
 #pragma once
 #include "head.cuh"
+#include "sums.cuh"
 
 constexpr int THREADS = 1024;
-constexpr unsigned WARP = 0xffffffffu;
-
-// The sum of `value` over this thread and all before it.
-__device__ __forceinline__ int running_sum(int value) {
-    __shared__ int warp_totals[THREADS / 32];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    for (int step = 1; step < 32; step *= 2) {
-        const int earlier = __shfl_up_sync(WARP, value, step);
-        if (lane >= step) value += earlier;
-    }
-    if (lane == 31) warp_totals[warp] = value;
-    __syncthreads();
-    for (int before = 0; before < warp; ++before) value += warp_totals[before];
-    __syncthreads();
-    return value;
-}
 
 // A bound that has from `fewest` to `most` of the keys between itself and `high`. More than `most` keys must lie in
 // [low, high). Each pass counts keys in 1,024 slices of the range, then narrows to the slice that overflowed.
