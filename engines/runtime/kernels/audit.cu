@@ -40,14 +40,12 @@ __device__ bool find_tables(const unsigned char* file, int at, int end, Header& 
 
 __device__ bool choose_tables(const Job& job, const unsigned char* scan, int bytes, const Header& header, Coding& coding) {
     if (bytes != (job.luma_blocks ? 10 : 6)) return false;
-    coding.choices = 0, coding.period = 1;
+    coding.choices = 0, coding.last_choice = 2 * (unit_blocks(job) - 1);
     for (int block = 0; block < unit_blocks(job); ++block) {
         const int component = job.luma_blocks ? max(block - job.luma_blocks + 1, 0) : 0;
         const int dc = scan[2 + 2 * component] >> 4, ac = scan[2 + 2 * component] & 15;
         if (dc > 1 || ac > 1 || !header.tables[dc] || !header.tables[2 + ac]) return false;
         coding.choices |= (dc | ac << 1) << 2 * block;
-        // Where all blocks are coded alike, nothing in the data tells which of them a walk is in.
-        if (scan[2 + 2 * component] != scan[2]) coding.period = unit_blocks(job);
     }
     return true;
 }
@@ -82,10 +80,11 @@ __device__ bool build_tables(const Job& job, const Header& header, Coding& codin
     }
     const bool possible = me >= 4 || !header.tables[me] || assign_codes(coding.tables[me], job.file + header.tables[me]);
     if (!__syncthreads_and(possible)) return false;
-    for (int each = me; each < 4 << QUICK_BITS; each += THREADS) {
-        const int slot = each >> QUICK_BITS, bits = each % (1 << QUICK_BITS);
-        Table& table = coding.tables[slot];
-        if (header.tables[slot]) table.quick[bits] = look_up(table, slot >= 2, bits << (16 - QUICK_BITS), 1, QUICK_BITS);
+    for (int list = 0; list < 6; ++list) {
+        const int table = list < 4 ? list : list - 2;
+        for (int slot = me; header.tables[table] && slot < SLOTS; slot += THREADS) {
+            coding.steps[list][slot] = listed_step(coding.tables[table], list, slot);
+        }
     }
     return true;
 }
@@ -142,7 +141,7 @@ __device__ int count_blocks(const Coding& coding, const unsigned* words, int beg
     __shared__ Walk walks[THREADS];
     const int me = threadIdx.x, share = max((end - begin + parts - 1) / parts, MIN_SHARE);
     const int start = begin + part * share, stop = min(start + share, end);
-    Place entry = {start, 0, 0};
+    Place entry = {start, 0, (short)coding.choices};
     int patience = max(PATIENT_BITS / share, PATIENT_WALKS);
     bool moved = start < end;
     walks[me] = {entry, 0, false};

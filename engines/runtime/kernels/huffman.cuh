@@ -1,24 +1,28 @@
 // Steps through a baseline JPEG's Huffman codes, counting 8 x 8 blocks without decoding them (ITU-T T.81, annex F).
 #pragma once
 
-constexpr int QUICK_BITS = 10;
-
-// What a code does: its low byte is the bits that it takes with its value, its high byte the coefficients that it passes.
+// What codes do: the low byte is the bits that they take with their values, the high byte the coefficients that they pass.
 using Step = unsigned short;
 constexpr int COEFFICIENTS = 64, NO_SUCH_CODE = 65, END_OF_BLOCK = 192;
 
+// Steps are listed by the next 10 bits. Long codes nearly all start with six ones, and from there on by the next 16.
+constexpr int SHORT_BITS = 10, LONG_CODES = 0xFC00, SHORT_SLOTS = LONG_CODES >> (16 - SHORT_BITS);
+constexpr int SLOTS = SHORT_SLOTS + 0x10000 - LONG_CODES;
+
+// Several short AC codes make one step, if those before the last pass no more coefficients than this.
+constexpr int LEAP = 12;
+
 struct Table {
-    Step quick[1 << QUICK_BITS];  // By the next bits. 0 for a longer code.
-    int limits[17];               // Codes up to each length, padded to 16 bits, lie under this.
-    int offsets[17];              // From a code of each length to its symbol.
+    int limits[17];   // Codes up to each length, padded to 16 bits, lie under this.
+    int offsets[17];  // From a code of each length to its symbol.
     unsigned char symbols[256];
 };
 
-// Two DC tables, then two AC tables, and the order in which the blocks use them.
 struct Coding {
-    Table tables[4];
-    int choices;  // Two bits for each block: its DC table and its AC table.
-    int period;   // The blocks after which `choices` repeats.
+    Table tables[4];       // Two for DC, then two for AC.
+    Step steps[6][SLOTS];  // The tables' single codes, then the AC tables' leaps. 0 for a code that is not listed.
+    int choices;           // Two bits for each block of a unit, the first lowest: its DC table and its AC table.
+    int last_choice;       // Where the last block's two bits lie.
 };
 
 // Fills in `limits` and `offsets` from the number of codes of each length. False if that many cannot exist.
@@ -33,26 +37,40 @@ __device__ bool assign_codes(Table& table, const unsigned char* counts) {
     return possible;
 }
 
-// The step of the code that the 16 bits of `window` begin with, or 0 if none has a length in this range.
-__device__ __forceinline__ Step look_up(const Table& table, bool ac, int window, int shortest, int longest) {
-    for (int length = shortest; length <= longest; ++length) {
-        if (window >= table.limits[length]) continue;
-        const int symbol = table.symbols[table.offsets[length] + (window >> (16 - length))];
-        const int zeros = ac ? symbol >> 4 : 0, size = ac ? symbol & 15 : symbol;
-        if (ac && !symbol) return length | END_OF_BLOCK << 8;
-        const bool defined = ac ? size <= 10 && (size || zeros == 15) : size <= 11;
-        return defined ? (length + size) | (zeros + 1) << 8 : length | NO_SUCH_CODE << 8;
+// The step of the code that the 16 bits of `window` begin with, or 0 if none is as short as `longest`.
+__device__ int look_up(const Table& table, bool ac, int window, int longest) {
+    if (window >= table.limits[longest]) return 0;
+    int length = 1;
+    for (int half = 8; half; half /= 2) length += window >= table.limits[length + half - 1] ? half : 0;
+    const int symbol = table.symbols[table.offsets[length] + (window >> (16 - length))];
+    const int zeros = ac ? symbol >> 4 : 0, size = ac ? symbol & 15 : symbol;
+    if (ac && !symbol) return length | END_OF_BLOCK << 8;
+    const bool defined = ac ? size <= 10 && (size || zeros == 15) : size <= 11;
+    return defined ? (length + size) | (zeros + 1) << 8 : length | NO_SUCH_CODE << 8;
+}
+
+// What belongs in `Coding::steps[list][slot]`.
+__device__ Step listed_step(const Table& table, int list, int slot) {
+    const bool ac = list >= 2;
+    if (slot >= SHORT_SLOTS) return look_up(table, ac, slot - SHORT_SLOTS + LONG_CODES, 16);
+    const int window = slot << (16 - SHORT_BITS);
+    int step = look_up(table, ac, window, SHORT_BITS);
+    while (list >= 4 && step && step >> 8 <= LEAP && (step & 255) < SHORT_BITS) {
+        const int next = look_up(table, ac, window << (step & 255) & 0xffff, SHORT_BITS - (step & 255));
+        if (!next) break;
+        step += next;
     }
-    return 0;
+    return step;
 }
 
 // All that a decoder knows between two codes.
 struct Place {
     int bit;
-    short block, coefficient;
+    short coefficient;
+    short choices;  // `Coding::choices`, turned so that this block's are lowest.
 
     bool operator==(const Place& other) const {
-        return bit == other.bit && block == other.block && coefficient == other.coefficient;
+        return bit == other.bit && coefficient == other.coefficient && choices == other.choices;
     }
 };
 
@@ -62,28 +80,33 @@ struct Walk {
     bool faulty;
 };
 
-// Takes every code that starts before bit `stop`. The data ends at bit `end`, and is in words with the first bit highest.
+// Takes every step that starts before bit `stop`. The data ends at bit `end`, and is in words with the first bit highest.
 __device__ Walk walk(const Coding& coding, const unsigned* words, Place from, int stop, int end) {
-    const int choices = coding.choices, period = coding.period;
-    int bit = from.bit, block = from.block, coefficient = from.coefficient, blocks = 0;
-    bool faulty = false;
-    unsigned first = words[bit / 32], second = words[bit / 32 + 1], third = words[bit / 32 + 2];
-    while (bit < stop) {
-        const unsigned window = __funnelshift_l(second, first, bit);
-        const bool ac = coefficient > 0;
-        const Table& table = coding.tables[2 * ac + (choices >> (2 * block + ac) & 1)];
-        Step step = table.quick[window >> (32 - QUICK_BITS)];
-        if (!step) step = look_up(table, ac, window >> 16, QUICK_BITS + 1, 16);
-        if (!step) step = 16 | NO_SUCH_CODE << 8;
+    const int last_choice = coding.last_choice;
+    int bit = from.bit, coefficient = from.coefficient, choices = from.choices, blocks = 0, sound = 1;
+    int word = bit / 32;
+    // No step is as long as a word. Loading one word ahead hides the wait for it.
+    for (unsigned first = words[word], second = words[word + 1]; bit < stop; ++word) {
+        const unsigned third = words[word + 2];
+        for (const int limit = min(stop, 32 * word + 32); bit < limit;) {
+            const int window = __funnelshift_l(second, first, bit) >> 16;
+            const int table = coefficient ? 2 | (choices >> 1 & 1) : choices & 1;
+            const int list = (unsigned)(coefficient - 1) < COEFFICIENTS - LEAP - 1 ? table + 2 : table;
+            int step = coding.steps[list][max(window >> (16 - SHORT_BITS), window - LONG_CODES + SHORT_SLOTS)];
+            if (!step) {
+                step = look_up(coding.tables[table], coefficient, window, 16);
+                if (!step) step = 16 | NO_SUCH_CODE << 8;
+            }
+            bit += step & 255, coefficient += step >> 8;
 
-        const int next = bit + (step & 255);
-        if ((next ^ bit) & 32) first = second, second = third, third = words[(next >> 5) + 2];
-        bit = next, coefficient += step >> 8;
-        if (coefficient >= COEFFICIENTS) {
-            faulty |= (coefficient > COEFFICIENTS && coefficient < END_OF_BLOCK) || bit > end;
-            blocks += !faulty;
-            coefficient = 0, block = block + 1 == period ? 0 : block + 1;
+            const bool finished = coefficient >= COEFFICIENTS;
+            sound = coefficient > COEFFICIENTS && coefficient < END_OF_BLOCK ? 0 : sound;
+            blocks += finished ? sound : 0;
+            choices = finished ? choices >> 2 | (choices & 3) << last_choice : choices;
+            coefficient = finished ? 0 : coefficient;
         }
+        first = second, second = third;
     }
-    return {{bit, (short)block, (short)coefficient}, blocks, faulty};
+    const bool last_overran = bit > end && !coefficient && sound && blocks;
+    return {{bit, (short)coefficient, (short)choices}, blocks - last_overran, !sound};
 }
