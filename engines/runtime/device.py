@@ -3,6 +3,8 @@
 PyCUDA holds the context, memory and kernels. It has no graphs or stream priorities, so those use cuda-bindings.
 """
 
+import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,6 +15,8 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from engines.runtime.protocol import DeviceError
+
+_capturing = threading.Lock()
 
 
 class Device:
@@ -85,11 +89,13 @@ class Graph:
 
     def __init__(self, resources: ExitStack, stream: int, enqueue: Callable[[], None]) -> None:
         # Other threads go on serving while this one captures.
-        checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
-        try:
-            enqueue()
-        finally:
-            captured = driver.cuStreamEndCapture(stream)
+        only_this_thread = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with _no_collections():
+            checked(driver.cuStreamBeginCapture(stream, only_this_thread))
+            try:
+                enqueue()
+            finally:
+                captured = driver.cuStreamEndCapture(stream)
         graph = checked(captured)
         try:
             self._handle = checked(driver.cuGraphInstantiate(graph, 0))
@@ -99,6 +105,19 @@ class Graph:
 
     def launch(self, stream: int) -> None:
         checked(driver.cuGraphLaunch(self._handle, stream))
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """A collection may free what a closed engine left behind, and freeing anything of CUDA's ruins a capture."""
+    with _capturing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def new_stream() -> Any:
