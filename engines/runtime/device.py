@@ -3,10 +3,12 @@
 PyCUDA holds the context, memory and kernels. It has no graphs or stream priorities, so those use cuda-bindings.
 """
 
+import ctypes
 import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -58,15 +60,36 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+@cache
+def _brief_calls() -> ctypes.PyDLL:
+    """Driver calls that return in microseconds, made without letting go of the GIL.
+
+    cuda-bindings lets go for each, and a lane then waits far longer than the call took to get it back from the others.
+    """
+    library, pointer = ctypes.PyDLL("libcuda.so.1"), ctypes.c_void_p
+    library.cuEventRecord.argtypes = [pointer, pointer]
+    library.cuEventQuery.argtypes = [pointer]
+    library.cuEventElapsedTime.argtypes = [pointer, pointer, pointer]
+    library.cuStreamWaitEvent.argtypes = [pointer, pointer, ctypes.c_uint]
+    library.cuMemcpyHtoDAsync_v2.argtypes = [pointer, pointer, ctypes.c_size_t, pointer]
+    return library
+
+
+def _check(status: int) -> None:
+    if status:
+        checked((driver.CUresult(status),))
+
+
 class Event:
     """A moment in a stream. Waiting spins, which is quickest, unless it `sleeps`."""
 
     def __init__(self, resources: ExitStack, sleeps: bool = False) -> None:
         self._handle = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC if sleeps else 0))
+        self._address = int(self._handle)
         resources.callback(driver.cuEventDestroy, self._handle)
 
     def record(self, stream: int) -> None:
-        checked(driver.cuEventRecord(self._handle, stream))
+        _check(_brief_calls().cuEventRecord(self._address, stream))
 
     def record_in_graph(self, stream: int) -> None:
         """While capturing: each launch of the graph then records the event."""
@@ -75,13 +98,16 @@ class Event:
 
     def hold(self, stream: int) -> None:
         """Makes a stream's later work wait for this event."""
-        checked(driver.cuStreamWaitEvent(stream, self._handle, 0))
+        _check(_brief_calls().cuStreamWaitEvent(stream, self._address, 0))
 
     def wait(self) -> None:
-        checked(driver.cuEventSynchronize(self._handle))
+        if _brief_calls().cuEventQuery(self._address):
+            checked(driver.cuEventSynchronize(self._handle))
 
     def seconds_since(self, earlier: "Event") -> float:
-        return float(checked(driver.cuEventElapsedTime(earlier._handle, self._handle))) / 1000
+        milliseconds = ctypes.c_float()
+        _check(_brief_calls().cuEventElapsedTime(ctypes.byref(milliseconds), earlier._address, self._address))
+        return milliseconds.value / 1000
 
 
 class Graph:
@@ -151,6 +177,11 @@ def pinned_memory(resources: ExitStack, size: int) -> tuple[NDArray[np.uint8], i
 def upload(address: int, data: Any, stream: Any) -> None:
     """Copies a contiguous buffer to the GPU. Pinned data must stay unchanged until the stream gets there."""
     pycuda.memcpy_htod_async(address, data, stream)
+
+
+def upload_pinned(address: int, array: NDArray[np.uint8], stream: Any) -> None:
+    """`upload` for an array from `pinned_memory`, which never waits."""
+    _check(_brief_calls().cuMemcpyHtoDAsync_v2(address, array.ctypes.data, array.nbytes, stream.handle))
 
 
 def download(array: NDArray[Any], address: int, stream: Any) -> None:

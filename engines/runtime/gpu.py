@@ -22,8 +22,8 @@ from engines.tensorrt_builder import plan_for_serving, plan_for_tracing
 if TYPE_CHECKING:
     import onnx
 
-_LANES = 4
-"""While one batch decodes and one infers, the others are being gathered or answered."""
+_LANES = 5
+"""While two batches decode and one infers, the others are being gathered or answered."""
 _LANES_WITHOUT_JPEG_ENGINES = 2
 
 

@@ -73,7 +73,7 @@ class GpuLetterbox:
                 if not picture.encoded:
                     device.upload(where[0], picture.data, self._stream)
                 _pack_job(self._jobs, index, picture, where, placements[first + index])
-            device.upload(self._device_jobs, self._jobs[: len(part) * _JOB.size], self._stream)
+            device.upload_pinned(self._device_jobs, self._jobs[: len(part) * _JOB.size], self._stream)
             self.decoded.record(self._decode_stream)
             self.decoded.hold(self._stream.handle)
             self._launch(len(part), spec, target, target.address + first * target.image_bytes)

@@ -63,7 +63,7 @@ class GpuNms:
             scale_x, scale_y = at.photo_width / at.width, at.photo_height / at.height
             requests += _PLACE.pack(at.left, at.top, scale_x, scale_y, at.photo_width, at.photo_height), packed
         self._requests.data[:] = b"".join(requests).ljust(len(self._requests), b"\0")
-        device.upload(self._device_requests, self._requests, stream)
+        device.upload_pinned(self._device_requests, self._requests, stream)
 
     def enqueue(self, batch: int, stream: Any) -> None:
         """May be captured in a graph, whose launches then use the options of the latest `ask`."""
