@@ -70,7 +70,7 @@ def read_header(data: bytes) -> JpegHeader:
     bits, height, width, components = struct.unpack_from(">BHHB", frame)
     if not width or not height:
         raise BadImageError("The JPEG is damaged: its width or height is 0.")
-    # A hardware decoder reports success for a file without its tail, so the end marker is checked here.
+    # Most damaged files were cut off, and this refuses them before any decoder has worked on them.
     if not data.endswith(b"\xff\xd9") and data.find(b"\xff\xd9", at) < 0:
         raise BadImageError(_CUT_SHORT)
     subsampling = _subsampling(frame, rgb) if bits == 8 and kind in _HUFFMAN_FRAMES else None

@@ -45,7 +45,7 @@ class DriftObserver:
         if self._credit <= 0:
             return
         started = time.thread_time()
-        # A file that only the hardware decoder forgave, or a full disk, costs one sample.
+        # A file that only the GPU could read, or a full disk, costs one sample.
         with suppress(TrtserveError, ValueError, OSError):
             if _fingerprint(self._store, model.engine) is not None:
                 _append(_log_path(self._folder, model), traits_of(_thumbnail(data, found), found.detections))
