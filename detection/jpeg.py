@@ -31,7 +31,7 @@ class JpegHeader:
     """Luma samples per chroma sample, across and down; (0, 0) for greyscale. None unless 8-bit 4:4:4, 4:2:2 or
     4:2:0 YCbCr or greyscale."""
     baseline: bool
-    """One sequential scan with its own Huffman tables, which is all that hardware decoders take."""
+    """One frame and one sequential scan with its own Huffman tables, which is all that hardware decoders take."""
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -40,7 +40,7 @@ class JpegHeader:
 
 def read_header(data: bytes) -> JpegHeader:
     """The header of a file that starts with `SIGNATURE`. Raises `BadImageError` if the file is not whole."""
-    frame, kind, orientation, has_tables, rgb = b"", 0, 0, False, False
+    frame, kinds, orientation, has_tables, rgb = b"", [], 0, False, False
     at, size = 2, len(data)
     for _ in range(_MAX_SEGMENTS):
         # Decoders skip stray bytes between segments, and cameras write them.
@@ -57,7 +57,8 @@ def read_header(data: bytes) -> JpegHeader:
         if marker == _HUFFMAN_TABLE:
             has_tables = True
         elif marker in _FRAMES:
-            frame, kind = data[body:at], marker
+            frame = data[body:at]
+            kinds.append(marker)
         elif marker == _EXIF and not orientation and data.startswith(b"Exif\0\0", body):
             orientation = _orientation(data[body:at])
         elif marker == _ADOBE and data.startswith(b"Adobe", body):
@@ -73,8 +74,8 @@ def read_header(data: bytes) -> JpegHeader:
     # Most damaged files were cut off, and this refuses them before any decoder has worked on them.
     if not data.endswith(b"\xff\xd9") and data.find(b"\xff\xd9", at) < 0:
         raise BadImageError(_CUT_SHORT)
-    subsampling = _subsampling(frame, rgb) if bits == 8 and kind in _HUFFMAN_FRAMES else None
-    baseline = kind == _BASELINE and has_tables and data[body] == components
+    subsampling = _subsampling(frame, rgb) if bits == 8 and kinds[-1] in _HUFFMAN_FRAMES else None
+    baseline = kinds == [_BASELINE] and has_tables and data[body] == components
     return JpegHeader(width, height, orientation or 1, subsampling, baseline)
 
 

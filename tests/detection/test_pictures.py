@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detection.errors import TooLargeError
+from detection.errors import BadImageError, TooLargeError
 from detection.images import decode_image
 from detection.letterbox import letterbox, place
 from detection.pictures import HARDWARE_BYTES, picture_from_file
@@ -36,6 +36,14 @@ def test_a_jpeg_too_long_for_the_gpus_buffers_is_decoded():
     longest = FORMS["420.jpg"].data.ljust(HARDWARE_BYTES, b"\0")
     assert picture_from_file(longest, spec_of(64, 64), keep_jpeg=True).encoded
     assert not picture_from_file(longest + b"\0", spec_of(64, 64), keep_jpeg=True).encoded
+
+
+def test_a_jpeg_that_states_two_sizes_never_reaches_the_hardware():
+    data = FORMS["420.jpg"].data
+    at = data.index(b"\xff\xc0")
+    larger = data[at : at + 5] + b"\x10\0\x10\0" + data[at + 9 : at + 19]
+    with pytest.raises(BadImageError, match="damaged"):
+        picture_from_file(data[:at] + larger + data[at:], spec_of(64, 64), keep_jpeg=True)
 
 
 def test_a_large_photo_queues_no_more_than_one_input_of_pixels():

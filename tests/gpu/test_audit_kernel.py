@@ -58,6 +58,16 @@ def cpu_refuses(data):
     return True
 
 
+def assert_nothing_shows_through(audit, files, sampling="4:2:0"):
+    """The files give the same input after black pictures as after white ones."""
+    found = []
+    for colour in ("black", "white"):
+        for _ in range(2):
+            audit([jpeg(Image.new("RGB", SIZE, colour), sampling)] * len(files))
+        found.append(audit(files)[0])
+    assert [index for index, (one, other) in enumerate(zip(*found, strict=True)) if (one != other).any()] == []
+
+
 @pytest.fixture
 def audit(run):
     return lambda files: run([picture_from_header(data) for data in files], SPEC)
@@ -93,26 +103,23 @@ def test_a_damaged_file_is_doubted_or_shows_nothing_of_an_earlier_picture(audit,
     undecoded = audit(files)[1]
     assert {index for index, data in enumerate(files) if cpu_refuses(data)} <= set(undecoded)
     assert len(undecoded) > len(files) / 3
-
-    passed, found = [data for index, data in enumerate(files) if index not in undecoded], []
-    for colour in ("black", "white") if passed else ():
-        for _ in range(2):
-            audit([jpeg(Image.new("RGB", SIZE, colour), sampling)] * len(passed))
-        found.append(audit(passed)[0])
-    np.testing.assert_array_equal(found[:1], found[1:])
+    assert_nothing_shows_through(audit, [data for index, data in enumerate(files) if index not in undecoded], sampling)
 
 
-def test_damaged_headers_harm_no_neighbour(audit):
+def test_damaged_headers_harm_no_neighbour_and_show_nothing_of_an_earlier_picture(audit):
     data, chance, files = jpeg(scene((64, 48)), restart_marker_blocks=2), random.Random(0), []
-    while len(files) < 60:
-        at = chance.randrange(data.index(b"\xff\xc4"), data.index(b"\xff\xda") + 14)
-        changed = data[:at] + chance.randbytes(1) + data[at + 1 :]
+    tables, interval, scan = (data.index(marker) for marker in (b"\xff\xc4", b"\xff\xdd", b"\xff\xda"))
+    changes = [(at, value) for at in range(interval + 4, scan + 14) for value in (0, 1, 2, 3, 0x11)]
+    changes += [(chance.randrange(tables, interval), chance.randrange(256)) for _ in range(40)]
+    for at, value in changes:
+        changed = data[:at] + bytes([value]) + data[at + 1 :]
         with suppress(BadImageError, TooLargeError):
             files += [changed] if picture_from_header(changed) else []
     found, undecoded = audit([data, *files, data])
     assert undecoded
     assert not {0, len(files) + 1} & set(undecoded)
     np.testing.assert_array_equal(found[[0, -1]], audit([data, data])[0])
+    assert_nothing_shows_through(audit, [each for index, each in enumerate(files, 1) if index not in undecoded])
 
 
 def test_doubts_keep_their_positions_in_a_batch_that_goes_in_parts(audit):

@@ -3,7 +3,9 @@
 #include "sums.cuh"
 
 constexpr int MAX_SEGMENTS = 4096;
-constexpr int MIN_SHARE = 256;  // Bits for one thread.
+// A thread's share of the bits is a multiple of this, and so of the 32 or 12 bits in which a flat 4:2:0 area repeats.
+constexpr int SHARE_STEP = 96, MIN_SHARE = 3 * SHARE_STEP;
+constexpr long long MOST_BITS_OF_A_BLOCK = 27 + 63 * 26;
 // A thread gives up once it has walked its share this often, and this many bits in all.
 constexpr int PATIENT_WALKS = 8, PATIENT_BITS = 2 << 20;
 
@@ -136,10 +138,12 @@ __device__ bool fetch_scan(const Job& job, int scan, int intervals, int* ends, u
 // The blocks between two bits, up to the first fault. `parts` neighbouring threads share them, and part 0 gets the sum.
 //
 // Only part 0 knows where its first code starts. The others guess, and walk again from where their neighbour came out
-// until no start moves. That takes few rounds, since a decoder that starts wrong soon falls into step.
+// until no start moves. In a photo that takes few rounds, since a decoder that starts wrong soon falls into step. In a
+// flat area it never does, so a part that begins with the same bits as the first unsettled one borrows its start.
 __device__ int count_blocks(const Coding& coding, const unsigned* words, int begin, int end, int part, int parts) {
     __shared__ Walk walks[THREADS];
-    const int me = threadIdx.x, share = max((end - begin + parts - 1) / parts, MIN_SHARE);
+    __shared__ int first_moved[THREADS];
+    const int me = threadIdx.x, share = max(((end - begin) / parts / SHARE_STEP + 1) * SHARE_STEP, MIN_SHARE);
     const int start = begin + part * share, stop = min(start + share, end);
     Place entry = {start, 0, (short)coding.choices};
     int patience = max(PATIENT_BITS / share, PATIENT_WALKS);
@@ -147,9 +151,18 @@ __device__ int count_blocks(const Coding& coding, const unsigned* words, int beg
     walks[me] = {entry, 0, false};
     do {
         if (moved) walks[me] = patience-- > 0 ? walk(coding, words, entry, stop, end) : Walk{walks[me].exit, 0, true};
+        first_moved[me] = THREADS;
         __syncthreads();
-        moved = part > 0 && start < end && !(walks[me - 1].exit == entry);
-        if (moved) entry = walks[me - 1].exit;
+        const bool follows = part > 0 && start < end;
+        Place better = follows ? walks[me - 1].exit : entry;
+        if (!(better == entry)) atomicMin(&first_moved[me - part], me);
+        __syncthreads();
+        const int lender = first_moved[me - part], distance = max(me - lender, 0) * share;
+        if (follows && lender < me && words[start / 32] == words[(start - distance) / 32]) {
+            better = walks[lender - 1].exit;
+            better.bit += distance;
+        }
+        moved = !(better == entry), entry = better;
     } while (__syncthreads_or(moved));
 
     int blocks = 0;
@@ -177,10 +190,12 @@ __device__ bool is_whole(const Job& job) {
     for (int first = 0; first < intervals; first += at_once) {
         const int mine = first + me / parts;
         const bool busy = mine < intervals;
-        const int begin = busy && mine ? 8 * ends[mine - 1] : 0, end = busy ? 8 * (ends[mine] - 1) : 0;
+        const int needed = busy ? min(interval, job.units - mine * interval) * unit_blocks(job) : 0;
+        // Cameras pad their frames, so there may be more bits and more blocks than are needed.
+        const long long begin = busy && mine ? 8 * ends[mine - 1] : 0, padded_end = busy ? 8 * (ends[mine] - 1) : 0;
+        const int end = min(padded_end, begin + needed * MOST_BITS_OF_A_BLOCK);
         const int blocks = count_blocks(coding, words, begin, end, part, parts);
-        // Cameras pad their frames, so there may be more.
-        if (busy && part == 0) whole &= blocks >= min(interval, job.units - mine * interval) * unit_blocks(job);
+        whole &= part > 0 || blocks >= needed;
     }
     return __syncthreads_and(whole);
 }
