@@ -37,9 +37,9 @@ def noise(width, height):
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
-def damaged(data, count, seed=0):
+def damaged(data, count):
     """The file after each of the things that a network or a disk does, at seeded places."""
-    chance, scan = random.Random(seed), data.index(b"\xff\xda") + 14
+    chance, scan = random.Random(0), data.index(b"\xff\xda") + 14
     files = [data[: -2 - lost] + END for lost in (1, 2, 9)]
     for _ in range(count):
         at = chance.randrange(scan, len(data) - 2)

@@ -8,13 +8,12 @@ from detection.pictures import Picture, picture_from_file
 from detection.spec import Preprocessing
 from engines.graph.stem import tiles_from
 from service.demo.scenes import draw_scene
-from tests.detection.specs import spec_of
+from tests.detection.specs import YOLOX, spec_of
 from tests.image_forms import encode, image_forms, odd_sizes
 
 pytestmark = pytest.mark.gpu
 
 SIZES = [(320, 192), (640, 427), (641, 479), (1, 1), (4000, 50), (50, 4000), (97, 61), (1920, 1080)]
-YOLOX = Preprocessing(bgr=True, scale=1, centred=False)
 
 
 def noise(width, height):
@@ -67,6 +66,15 @@ def test_every_image_form_in_one_batch(run):
     assert_like_the_cpu_decoder(found, files, spec)
     assert {picture.orientation for picture in pictures if picture.encoded} == set(range(1, 9))
     assert not undecoded
+
+
+@pytest.mark.parametrize("decoder", [None])
+def test_without_jpeg_engines_every_jpeg_is_left_to_the_cpu(run):
+    spec, image = spec_of(320, 192), Image.fromarray(draw_scene(3).pixels)
+    files = [encode(image, kind) for kind in ("JPEG", "PNG", "JPEG")]
+    found, undecoded = run([picture_from_file(data, spec, keep_jpeg=True) for data in files], spec)
+    assert undecoded == [0, 2]
+    assert_like_the_cpu_decoder(found[[1]], {"png": files[1]}, spec)
 
 
 @pytest.mark.usefixtures("jpeg_engines")
