@@ -9,6 +9,7 @@ import argparse
 import io
 import json
 import math
+import os
 import secrets
 import signal
 import tempfile
@@ -252,10 +253,18 @@ def main() -> None:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--only", nargs="+", choices=_TRIALS, default=list(_TRIALS))
     parser.add_argument("--requests", type=int, default=1_000_000, help="in the soak")
+    parser.add_argument("--split-cores", action="store_true", help="half for the server, and half for the clients")
     arguments = parser.parse_args()
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+    if arguments.split_cores and not half:
+        parser.error("--split-cores needs two cores or more.")
+    server_cores, client_cores = (cores[:half], cores[half:]) if arguments.split_cores else (cores, cores)
     photos, token = sorted(arguments.photos.rglob("*.jpg"))[:500], secrets.token_urlsafe()
     settings = {"TRTSERVE_BACKEND": arguments.backend, "TRTSERVE_ADMIN_TOKEN": token, "TRTSERVE_LOG_LEVEL": "error"}
+    os.sched_setaffinity(0, server_cores)
     with servers.trtserve("trtserve", arguments.store, arguments.model, photos[0], **settings) as server:
+        os.sched_setaffinity(0, client_cores)
         base, headers = server.url.split("/v1/")[0], {"Authorization": f"Bearer {token}"}
         with httpx.Client(base_url=base, headers=headers, timeout=120, trust_env=False) as client:
             rig = _Rig(server, client, Store(arguments.store), arguments.model, photos, arguments.requests)
