@@ -5,12 +5,13 @@ from pathlib import Path
 
 from engines.store.durable import DiskFullError, StoreError
 from engines.store.engines import GRAPH, REPORT, REPORT_PAGE, SOURCE
-from engines.store.folder import BUILDING
+from engines.store.folder import BUILDING, MARKER
 from engines.store.models import Store
 
 __all__ = [
     "BUILDING",
     "GRAPH",
+    "MARKER",
     "REPORT",
     "REPORT_PAGE",
     "SOURCE",

@@ -13,6 +13,8 @@ from filelock import FileLock
 from detection.errors import TrtserveError
 
 _OWNER = ".owner"
+_PREFIX = "trtserve-"
+"""Marks the scratch folders that may be swept. A store can be made in a folder that has a `scratch` of its own."""
 
 
 class StoreError(TrtserveError):
@@ -47,7 +49,7 @@ def explained(root: Path) -> Iterator[None]:
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """An empty folder that is removed on exit. If its process is killed, the next call removes it."""
-    holder = parent / uuid.uuid4().hex
+    holder = _new_name(parent)
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, holder, ignore_errors=True)
         parent.mkdir(exist_ok=True)
@@ -59,9 +61,13 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         yield holder / "work"
 
 
+def _new_name(parent: Path) -> Path:
+    return parent / f"{_PREFIX}{uuid.uuid4().hex}"
+
+
 def _sweep(parent: Path) -> None:
     """The system drops a dead process's locks, so a folder whose lock can be taken has no owner."""
-    for folder in parent.iterdir():
+    for folder in parent.glob(_PREFIX + "[0-9a-f]" * 32):
         if folder.is_dir():
             with suppress(OSError):  # Its owner lives (filelock's Timeout is an OSError), or has just removed it.
                 if (folder / _OWNER).exists():
@@ -80,7 +86,7 @@ def publish(staged: Path, destination: Path) -> None:
 
 def discard(folder: Path, parent: Path) -> None:
     """Makes a folder vanish at once, by way of the scratch folders' `parent`. Works on a full disk."""
-    doomed = parent / uuid.uuid4().hex
+    doomed = _new_name(parent)
     parent.mkdir(exist_ok=True)
     folder.rename(doomed)
     _sync(folder.parent)

@@ -16,6 +16,8 @@ from engines.store.durable import StoreError, discard, explained, publish, scrat
 
 BUILDING = "building"
 """The lock that makes builds take turns."""
+MARKER = "store.json"
+"""The file that makes a folder a store."""
 
 _Stored = TypeVar("_Stored", bound=BaseModel)
 _ABANDONED_SECONDS = 3600
@@ -37,7 +39,7 @@ class StoreFolder:
         self.timing = self.root / "timing"
         self._engines = self.root / "engines"
         self._scratch = self.root / "scratch"
-        marker = self.root / "store.json"
+        marker = self.root / MARKER
         with explained(self.root):
             if not marker.exists():
                 self.root.mkdir(parents=True, exist_ok=True)

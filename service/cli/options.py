@@ -13,7 +13,7 @@ from detection.errors import NotFoundError
 from detection.labels import read_labels
 from engines.options import BuildOptions, RangeMethod
 from engines.runtime.protocol import BackendChoice, Precision
-from engines.store import Store, default_store
+from engines.store import MARKER, Store, default_store
 
 
 def _build_option(name: str, text: str, *flags: str, **more: Any) -> Any:
@@ -51,8 +51,8 @@ class BuildRequest:
 
 
 def open_store(folder: Path | None, *, create: bool = False) -> Store:
-    """The store that --store names. Without `create`, a folder that is not there is taken for a typing mistake."""
-    if folder is not None and not create and not folder.expanduser().exists():
+    """The store that --store names. Without `create`, a folder that is no store is taken for a typing mistake."""
+    if folder is not None and not create and not (folder.expanduser() / MARKER).exists():
         raise NotFoundError(f"There is no store at {folder}. Check --store, or make one with `trtserve build`.")
     return Store(folder or default_store())
 

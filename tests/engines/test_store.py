@@ -172,3 +172,12 @@ def test_no_activation_is_lost_among_many_at_once(store):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: Store(store.root).activate(name, engine), names))
     assert store.models().keys() == {"demo", *names}
+
+
+def test_a_store_made_in_a_project_leaves_its_scratch_folder_alone(tmp_path):
+    kept = [tmp_path / "scratch" / run / "best.pt" for run in ("run1", "trtserve-trial", "0f" * 16)]
+    for path in kept:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    with Store(tmp_path).scratch():
+        assert all(path.exists() for path in kept)

@@ -61,3 +61,10 @@ def test_a_damaged_engine_is_neither_activated_nor_rolled_back_to(trtserve, stor
         outcome = trtserve("engines", *arguments)
         assert outcome.status == 1 and "checksum" in outcome.err
     assert store.model("demo") == new
+
+
+def test_a_folder_that_is_no_store_is_not_made_into_one_by_looking(trtserve, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    outcome = trtserve("engines", "list", "--store", project)
+    assert outcome.status == 1 and "There is no store" in outcome.err
+    assert not list(project.iterdir())
