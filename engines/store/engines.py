@@ -15,6 +15,7 @@ GRAPH = "graph.onnx"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
 _MANIFEST = "manifest.json"
+_MANIFEST_CHECKSUM = "manifest.sha256"
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +47,9 @@ class EngineShelf(StoreFolder):
         except FileNotFoundError:
             raise StoreError(f"{self._folder(engine) / _MANIFEST} is missing. {_REMEDY}") from None
         self._check_format(manifest.format, f"Engine {engine}")
+        # Format 1 allows an engine without this file.
+        if (expected := _read_if_there(path.with_name(_MANIFEST_CHECKSUM))) and expected != _sealed(path.read_bytes()):
+            raise StoreError(f"{path} does not match its checksum. {_REMEDY}")
         return manifest
 
     def read(self, engine: str, file: str) -> bytes:
@@ -79,10 +83,12 @@ class EngineShelf(StoreFolder):
     def add_engine(self, manifest: Manifest, files: Mapping[str, bytes], plans: Mapping[str, bytes]) -> Manifest:
         """Stores an engine with its plans by target, in place of any of the same id. Fills in the checksums."""
         manifest = manifest.model_copy(update={"checksums": {name: checksum(data) for name, data in files.items()}})
+        record = manifest.model_dump_json(indent=1).encode()
         contents = {
             **files,
             **{_plan_file(manifest, target, checksum(plan)): plan for target, plan in plans.items()},
-            _MANIFEST: manifest.model_dump_json(indent=1).encode(),
+            _MANIFEST: record,
+            _MANIFEST_CHECKSUM: _sealed(record),
         }
         with self.scratch() as folder:
             for name, data in contents.items():
@@ -117,6 +123,11 @@ class EngineShelf(StoreFolder):
 
 
 _REMEDY = "Run the same build again, which repairs the engine, or restore it from a backup."
+
+
+def _sealed(record: bytes) -> bytes:
+    """The line that `sha256sum --check` reads."""
+    return f"{checksum(record)}  {_MANIFEST}\n".encode()
 
 
 def _plan_file(manifest: Manifest, target: str, digest: str) -> str:

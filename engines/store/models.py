@@ -98,8 +98,8 @@ class Store(EngineShelf):
             self.discard(self._folder(engine))
 
     def _require_fit(self, engine: str) -> None:
-        self.servable(engine)
         try:
+            self.servable(engine)
             self.verify(engine)
         except StoreError as error:
             raise ConflictError(f"Engine {engine} cannot be activated. {error}") from None

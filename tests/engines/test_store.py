@@ -109,11 +109,21 @@ def test_a_changed_file_is_noticed(store):
         store.read(A, GRAPH)
 
 
+def test_a_manifest_that_still_parses_is_noticed_if_it_changed(store):
+    add(store, A)
+    path = store.path(A, "manifest.json")
+    path.write_text(path.read_text().replace('"bgr": false', '"bgr": true'))
+    with pytest.raises(StoreError, match=r"manifest\.json does not match its checksum"):
+        store.servable(A)
+    add(store, A)
+    assert store.activate("demo", A).engine == A
+
+
 def test_a_damaged_manifest_harms_no_other_engine_and_can_be_removed(store):
     add(store, A)
     store.path(A, "manifest.json").write_text("{")
     assert [manifest.name for manifest in store.engines()] == ["demo"]
-    with pytest.raises(StoreError, match="damaged"):
+    with pytest.raises(ConflictError, match="damaged"):
         store.activate("demo", A)
     store.remove_engine(A)
     assert not store.has_engine(A)
