@@ -29,7 +29,7 @@ class Decoders:
 
     async def count_pixels(self, data: bytes) -> int:
         """Reads the size of an image that is no JPEG, and refuses one past the limit."""
-        width, height = await asyncio.get_running_loop().run_in_executor(self._headers, _size, data)
+        width, height = await _in_pool(self._headers, lambda: _size(data))
         check_size(width, height, self._max_pixels)
         return width * height
 
@@ -39,8 +39,7 @@ class Decoders:
 
     async def run(self, work: Callable[[], _Result], pixels: int = 0) -> _Result:
         """Does CPU work that holds so many pixels."""
-        pool = self._large if pixels > _LARGE_PIXELS else self._ordinary
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
+        return await _in_pool(self._large if pixels > _LARGE_PIXELS else self._ordinary, work)
 
     def close(self) -> None:
         for pool in (self._ordinary, self._large, self._headers):
@@ -49,6 +48,15 @@ class Decoders:
     def _decode(self, data: bytes, spec: ModelSpec) -> tuple[Picture, float]:
         started = perf_counter()
         return picture_from_file(data, spec, keep_jpeg=False, max_pixels=self._max_pixels), perf_counter() - started
+
+
+async def _in_pool(pool: ThreadPoolExecutor, work: Callable[[], _Result]) -> _Result:
+    """A pool keeps cancelled work until its turn, by when the queue's bounds no longer count the image that it holds."""
+    held = [work]
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, lambda: held.pop()())
+    finally:
+        held.clear()
 
 
 def _size(data: bytes) -> tuple[int, int]:

@@ -1,9 +1,11 @@
 import asyncio
 import gc
 import io
+import threading
 import weakref
 import zipfile
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ from PIL import Image
 from detection.errors import UnavailableError
 from service.settings import Settings
 from service.worker.admission import Admission
+from service.worker.decoding import Decoders
 from tests.image_forms import encode
 from tests.servers import TOKEN, Server, frozen, wait_until
 from tests.traffic import Crowd, begin_request, read_reply
@@ -209,3 +212,22 @@ def test_a_request_that_was_watched_is_freed_without_a_collection():
         asyncio.run(scenario())
     finally:
         gc.enable()
+
+
+def test_an_image_that_nobody_waits_for_is_freed_while_the_decoders_are_still_busy():
+    async def scenario(decoders, done):
+        busy = asyncio.create_task(decoders.run(done.wait))
+        image = Image.new("L", (1, 1))
+        queued, watched = asyncio.create_task(decoders.run(partial(id, image))), weakref.ref(image)
+        await asyncio.sleep(0)
+        queued.cancel()
+        await asyncio.wait([queued])
+        del image, queued
+        await asyncio.sleep(0)
+        freed = watched() is None
+        done.set()
+        await busy
+        return freed
+
+    with closing(Decoders(1, 100)) as decoders:
+        assert asyncio.run(scenario(decoders, threading.Event()))
