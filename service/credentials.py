@@ -53,15 +53,20 @@ def require_admin(scope: Scope) -> None:
 
 
 def require_key(scope: Scope, form_value: str | bytes | None = None) -> None:
-    """If an API key is set, refuses a request that has neither it nor the admin token."""
+    """Refuses a request that may not detect."""
+    if not may_detect(scope, form_value):
+        raise UnauthorizedError("This server needs its API key, as `Authorization: Bearer <key>` or `X-API-Key`.")
+
+
+def may_detect(scope: Scope, form_value: str | bytes | None = None) -> bool:
+    """If an API key is set, a request needs it or the admin token."""
     settings = scope["app"].state.service.settings
     if settings.api_key is None:
-        return
+        return True
     offered = _offered(scope)
     if form_value:
         offered.append(form_value.encode() if isinstance(form_value, str) else form_value)
-    if not (_matches(offered, settings.api_key) or _matches(offered, settings.admin_token)):
-        raise UnauthorizedError("This server needs its API key, as `Authorization: Bearer <key>` or `X-API-Key`.")
+    return _matches(offered, settings.api_key) or _matches(offered, settings.admin_token)
 
 
 def _offered(scope: Scope) -> list[bytes]:

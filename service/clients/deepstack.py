@@ -10,7 +10,7 @@ from detection.errors import InvalidError, NotFoundError, UnavailableError
 from service.api.context import Service, service_of
 from service.api.multipart import parts_of
 from service.api.schemas import problems
-from service.credentials import require_key
+from service.credentials import may_detect, require_key
 from service.worker.wanted import Wanted, wanted_from_query
 
 _FRIGATE_SLOTS = 20
@@ -45,7 +45,8 @@ async def detect_with_named_model(name: str, request: Request) -> Response:
 
 async def _read_form(request: Request) -> dict[str, bytes]:
     """These clients send their key inside the form, so this is the one place where a body is read first."""
-    body = await service_of(request).uploads.read(request.scope, request.receive, one_image=True)
+    stranger = not may_detect(request.scope)
+    body = await service_of(request).uploads.read(request.scope, request.receive, one_image=True, stranger=stranger)
     parts = parts_of(request.headers.get("content-type", "").encode("latin-1"), body)
     if parts is None:
         form = {name: text.encode() for name, text in parse_qsl(body[:_SMALL_FORM_BYTES].decode(errors="replace"))}

@@ -16,15 +16,19 @@ class Uploads:
     def __init__(self, settings: Settings, admission: Admission) -> None:
         self._settings, self._admission = settings, admission
 
-    async def read(self, scope: Scope, receive: Receive, *, one_image: bool = False) -> bytes:
-        """The whole body. What its headers show to be too large, or to have no room, is refused unread."""
+    async def read(self, scope: Scope, receive: Receive, *, one_image: bool = False, stranger: bool = False) -> bytes:
+        """The whole body. What its headers show to be too large, or to have no room, is refused unread.
+
+        A `stranger` has yet to show the key, and finds room only in the first half of the queue's bytes.
+        """
         settings, admission = self._settings, self._admission
         limit = settings.max_image_bytes if one_image else settings.max_request_bytes
+        room = settings.queue_bytes // 2 if stranger else settings.queue_bytes
         declared = declared_length(scope)
         if declared > limit:
             raise self._too_large(one_image)
         admission.check_room()
-        if admission.bytes and admission.bytes + declared > settings.queue_bytes:
+        if admission.bytes and admission.bytes + declared > room:
             raise overloaded("bytes")
 
         # A small body is gathered before any of it comes here, so it counts in full from the start.
@@ -44,7 +48,7 @@ class Uploads:
                         admission.bytes, held = admission.bytes + size - held, size
                     if size > limit:
                         raise self._too_large(one_image)
-                    if admission.bytes > max(settings.queue_bytes, held):
+                    if admission.bytes > max(room, held):
                         raise overloaded("bytes")
                     if not message.get("more_body"):
                         return b"".join(chunks)

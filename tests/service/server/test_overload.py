@@ -73,6 +73,16 @@ def test_bytes_are_bounded_even_before_they_are_whole_images(server, jpeg):
         assert_refused(server.detect(iter([jpeg])), "Too many bytes")
 
 
+def test_clients_without_the_key_cannot_take_all_the_room_for_bodies(store, jpeg):
+    with Server(store.root, workers=1, api_key="key", **LIMITS) as server, ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(begin_request(server.url, b"", 1_000_000, "/v1/vision/detection"))
+        wait_until(lambda: server.metric("trtserve_refusals_total", reason="bytes") == 2)
+        key = {"X-API-Key": "key"}
+        assert server.detect(jpeg, headers=key).status_code == 200
+        assert server.http.post("/v1/vision/detection", files={"image": jpeg + bytes(600_000)}, headers=key).is_success
+
+
 def test_pixels_are_bounded_however_small_the_files(server):
     flat = encode(Image.new("L", (2000, 2000)), "PNG")
     with frozen(*server.children("runner")):
