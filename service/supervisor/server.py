@@ -1,6 +1,7 @@
 """The supervisor's own life: listen, start everything, keep it running, drain."""
 
 import logging
+import resource
 import signal
 import socket
 import sys
@@ -52,6 +53,8 @@ def run_server(
 ) -> int:
     """Serves until SIGTERM or Ctrl-C, and returns the exit status. `on_ready` is told the URL."""
     configure_logs("supervisor", settings.log_level)
+    # A worker that is out of descriptors drops connections unanswered, and the usual soft limit is 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     store, selection = Store(settings.store), select_backend(settings.backend)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtserve-", ignore_cleanup_errors=True)))

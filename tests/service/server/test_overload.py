@@ -173,6 +173,13 @@ def test_input_past_each_default_limit_is_refused_under_a_memory_cap(store, jpeg
         assert server.detect(jpeg).status_code == 200 and server.children("worker") == [worker]
 
 
+def test_idle_connections_past_the_soft_limit_on_files_shut_nobody_out(store, jpeg):
+    with Server(store.root, workers=1, prefix=["prlimit", "--nofile=128:"]) as server, ExitStack() as stack:
+        for _ in range(200):
+            stack.enter_context(begin_request(server.url, b"", 1))
+        assert server.detect(jpeg).status_code == 200
+
+
 def test_late_requests_and_stalled_uploads_are_ended(store, jpeg):
     with Server(store.root, workers=1, deadline=2, upload_timeout=2) as server:
         with frozen(*server.children("runner")):
