@@ -24,6 +24,14 @@ _BAD_NAMES = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, err
 _DIRECTORY_BYTES_PER_FILE = 512
 _DEEPEST = 32
 _LARGE_READ = 1 << 20
+_TAR_RECORDS = (
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+)
+_TAR_RECORD_BYTES = 4_000_000
 _ZIP_ENTRY = b"PK\x01\x02"
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 
@@ -81,12 +89,22 @@ def _members(archive: Path, settings: Settings) -> Iterator[_Member]:
                 for entry in entries:
                     yield entry.filename, entry.file_size, None if entry.is_dir() else partial(zipped.open, entry)
             return
-    with tarfile.open(archive, "r|*") as tarred:
+    # Stream mode would stop after the first of the parts that pbzip2 and bgzip write.
+    with tarfile.open(archive, "r:*", tarinfo=_TarEntry) as tarred:
         for member in tarred:
             yield member.name, member.size, partial(tarred.extractfile, member) if member.isfile() else None
         # tarfile takes a header that is cut short for the end, but a whole archive ends with a block of zeros.
         if tarred.fileobj.tell() < tarred.offset + tarfile.BLOCKSIZE:
             raise tarfile.ReadError("unexpected end of data")
+
+
+class _TarEntry(tarfile.TarInfo):
+    """`tarfile` reads a long name or a set of attributes whole, before it gives the member that they describe."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        if self.type in _TAR_RECORDS and self.size > _TAR_RECORD_BYTES:
+            raise TooLargeError(f"A name or attributes in the archive are past the limit of {_TAR_RECORD_BYTES} bytes.")
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
 class _ZipSource(io.FileIO):

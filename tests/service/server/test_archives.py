@@ -1,3 +1,5 @@
+import bz2
+import gzip
 import io
 import tarfile
 import zipfile
@@ -86,6 +88,18 @@ def test_a_truncated_archive_is_refused(unpack, jpeg, kind, share):
 def test_a_tar_cut_between_two_files_is_refused(unpack):
     with pytest.raises(InvalidError, match="not a whole"):
         unpack(pack("tar", {"a.jpg": b"1", "b.jpg": b"2"})[:1100])
+
+
+@pytest.mark.parametrize("compress", [bz2.compress, gzip.compress])
+def test_a_tar_that_was_compressed_in_parts_is_whole(unpack, jpeg, compress):
+    files = {"a.jpg": jpeg, "b.jpg": jpeg[::-1]}
+    archive = pack("tar", files)
+    assert unpack(compress(archive[:5000]) + compress(archive[5000:])) == files
+
+
+def test_a_huge_name_in_a_tar_is_refused(unpack):
+    with pytest.raises(TooLargeError, match="name or attributes"):
+        unpack(pack("tar:gz", {"a.jpg": b"1", "x" * 5_000_000: b""}))
 
 
 def test_an_archive_without_photos_is_refused(unpack):
