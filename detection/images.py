@@ -2,13 +2,12 @@
 
 import io
 import re
-from contextlib import suppress
 from typing import cast
 
 import numpy as np
 import pi_heif
 import simplejpeg
-from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from detection import jpeg
 from detection.errors import BadImageError, NotAnImageError, TooLargeError, TrtserveError
@@ -26,6 +25,7 @@ Image.MAX_IMAGE_PIXELS = None
 # Photoshop's edit history alone can be past Pillow's 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20
 
+_WHITE_IS_ZERO = 0
 _LOST_PIXELS = re.compile(r"Corrupt JPEG data: (?!\d+ extraneous)|Premature end|two SOI markers")
 """Of libjpeg's warnings, those after which it paints grey or noise. Cameras cause the others in whole pictures."""
 
@@ -40,9 +40,9 @@ def decode_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Pixels:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             check_size(image.width, image.height, max_pixels)
             image.load()
-            with suppress(*jpeg.EXIF_ERRORS):
-                ImageOps.exif_transpose(image, in_place=True)
-            return _rgb(image)
+            if isinstance(image, TiffImagePlugin.TiffImageFile):
+                return _decode_tiff(image)
+            return turn_upright(_rgb(image), jpeg.orientation_in(image.getexif))
     except UnidentifiedImageError:
         kinds = ", ".join(FORMATS)
         raise NotAnImageError(f"This is not an image in a readable format ({kinds}), or it is cut short.") from None
@@ -87,12 +87,24 @@ def _decode_whole(data: bytes) -> Pixels:
     return cast(Pixels, simplejpeg.decode_jpeg(data, strict=False))
 
 
-def _rgb(image: Image.Image) -> Pixels:
+def _decode_tiff(image: TiffImagePlugin.TiffImageFile) -> Pixels:
+    """Pillow turns a TIFF upright itself, but misreads some that have over 8 bits."""
+    tags = image.tag_v2
+    bits, *_ = tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))
+    in_planes = tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
+    if bits > 8 and in_planes and image.info["compression"] == "raw":
+        raise NotAnImageError(f"The TIFF has uncompressed {bits}-bit planes. Save it interleaved, or compressed.")
+    pixels = _rgb(image, bits)
+    return ~pixels if bits > 8 and tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO else pixels
+
+
+def _rgb(image: Image.Image, bits: int = 16) -> Pixels:
+    """`bits` is the depth of a greyscale image that has more than 8."""
     if image.mode in ("F", "I"):
         raise NotAnImageError("The image has signed or 32-bit pixels, of unknown range. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values at 255.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
     elif "transparency" in image.info:
         image = image.convert("RGBA")
     # Converting copies even an RGB image, which at the size limit is 400 MB.

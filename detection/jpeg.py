@@ -2,16 +2,17 @@
 
 import struct
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from PIL import ExifTags, Image
 
 from detection.errors import BadImageError
 
 SIGNATURE = b"\xff\xd8\xff"
-EXIF_ERRORS = (SyntaxError, ValueError, OSError, struct.error)
-"""What Pillow raises for damaged EXIF data."""
 
+_EXIF_ERRORS = (SyntaxError, ValueError, OSError, struct.error)
 _BASELINE, _HUFFMAN_TABLE, _SCAN, _EXIF, _ADOBE = 0xC0, 0xC4, 0xDA, 0xE1, 0xEE
 _HUFFMAN_FRAMES = frozenset({0xC0, 0xC1, 0xC2})
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -60,7 +61,7 @@ def read_header(data: bytes) -> JpegHeader:
             frame = data[body:at]
             kinds.append(marker)
         elif marker == _EXIF and not orientation and data.startswith(b"Exif\0\0", body):
-            orientation = _orientation(data[body:at])
+            orientation = orientation_in(partial(_exif, data[body:at]))
         elif marker == _ADOBE and data.startswith(b"Adobe", body):
             rgb = data[body + 11 : body + 12] == b"\0"
     else:
@@ -79,6 +80,16 @@ def read_header(data: bytes) -> JpegHeader:
     return JpegHeader(width, height, orientation or 1, subsampling, baseline)
 
 
+def orientation_in(read_exif: Callable[[], Image.Exif]) -> int:
+    """From 1 to 8. Viewers show a photo with damaged EXIF data as it is stored, and so does this."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = read_exif().get(ExifTags.Base.Orientation)
+    except _EXIF_ERRORS:
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
 def _subsampling(frame: bytes, rgb: bool) -> tuple[int, int] | None:
     names, factors = frame[6::3], frame[7::3]
     if factors == b"\x11":
@@ -88,13 +99,7 @@ def _subsampling(frame: bytes, rgb: bool) -> tuple[int, int] | None:
     return _SUBSAMPLING.get(factors[0])
 
 
-def _orientation(segment: bytes) -> int:
-    """Viewers show a photo with damaged EXIF data as it is stored, and so does this."""
+def _exif(segment: bytes) -> Image.Exif:
     exif = Image.Exif()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            exif.load(segment)
-            value = exif.get(ExifTags.Base.Orientation)
-    except EXIF_ERRORS:
-        return 1
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+    exif.load(segment)
+    return exif

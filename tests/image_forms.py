@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 
 # What a camera stores for each EXIF orientation, given the upright picture.
 _STORED_AS = {
@@ -21,6 +21,8 @@ _STORED_AS = {
     8: Image.Transpose.ROTATE_270,
 }
 _LOSSY = 4.0
+# Orientation 6, and a resolution that is text.
+_EXIF_6_WITH_A_MISTYPED_TAG = b"Exif\0\0II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 274, 3, 1, 6, 282, 2, 3, b"72", 0)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ def corrupt_files(pixels):
         Corrupt("bad-huffman-table.jpg", _overwrite(jpeg, jpeg.index(b"\xff\xc4") + 5, b"\xff" * 16), 400, "damaged"),
         Corrupt("half.png", png[: len(png) // 2], 400, "truncated"),
         Corrupt("half.webp", encode(image, "WEBP")[:400], 400, "truncated"),
+        Corrupt("deep-planes.tiff", _tiff((2, 2), 16, 2, [bytes(8)] * 3), 415, "interleaved"),
         Corrupt("huge.jpg", _overwrite(jpeg, frame + 5, struct.pack(">HH", 30_000, 30_000)), 413, "megapixels"),
         Corrupt("huge.png", _png(30_000, 30_000, 8, b""), 413, "megapixels"),
     ]
@@ -138,6 +141,7 @@ def _png_forms(pixels):
         Form("rgb.png", encode(image, "PNG"), pixels),
         Form("alpha.png", encode(faded, "PNG"), pixels),
         Form("orientation-6.png", encode(_stored(image, 6), "PNG", exif=_exif(6)), pixels),
+        Form("mistyped-tag.png", encode(_stored(image, 6), "PNG", exif=_EXIF_6_WITH_A_MISTYPED_TAG), pixels),
         Form("damaged-exif.png", encode(image, "PNG", exif=b"Exif\0\0no TIFF header"), pixels),
         Form("large-profile.png", encode(image, "PNG", icc_profile=bytes(1_500_000)), pixels),
         Form("16-bit.png", _png(*image.size, 16, rows), pixels),
@@ -155,10 +159,14 @@ def _other_forms(pixels):
     return [
         Form("lossy.webp", encode(image, "WEBP", quality=95, method=0), pixels, _LOSSY),
         Form("lossless.webp", encode(image, "WEBP", lossless=True, method=0), pixels),
+        Form("orientation-6.webp", encode(_stored(image, 6), "WEBP", lossless=True, method=0, exif=_exif(6)), pixels),
         Form("rgb.bmp", encode(image, "BMP"), pixels),
         Form("lzw.tiff", encode(image, "TIFF", compression="tiff_lzw"), pixels),
         Form("orientation-8.tiff", encode(_stored(image, 8), "TIFF", exif=_exif(8)), pixels),
         Form("grey-16-bit.tiff", encode(_deep(grey), "TIFF"), _shown(grey)),
+        Form("grey-12-bit.tiff", _tiff(image.size, 12, 1, [_packed_in_12_bits(grey)]), _shown(grey)),
+        Form("white-is-zero.tiff", _tiff(image.size, 16, 0, [(~np.asarray(_deep(grey))).tobytes()]), _shown(grey)),
+        Form("planes.tiff", _tiff(image.size, 8, 2, [band.tobytes() for band in image.split()]), pixels),
         Form(
             "animated.gif", encode(palette, "GIF", save_all=True, append_images=[palette.rotate(90)]), _shown(palette)
         ),
@@ -214,3 +222,17 @@ def _png(width, height, bits, rows):
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
     )
+
+
+def _packed_in_12_bits(grey):
+    bits = np.unpackbits(np.asarray(grey)[..., None], axis=2)
+    return np.packbits(np.dstack([bits, bits[..., :4]]).reshape(grey.height, -1), axis=1).tobytes()
+
+
+def _tiff(size, bits, photometric, planes):
+    """Pillow writes neither separate planes nor 12 bits."""
+    tags, count = TiffImagePlugin.ImageFileDirectory_v2(), len(planes)
+    tags.update({256: size[0], 257: size[1], 258: (bits,) * count, 262: photometric, 277: count, 284: min(count, 2)})
+    tags.update({273: tuple(len(planes[0]) * index for index in range(count)), 279: tuple(map(len, planes))})
+    tags.save(file := io.BytesIO())
+    return file.getvalue() + b"".join(planes)
