@@ -65,6 +65,12 @@ groups:
         annotations:
           summary: "The images sent to {{ $labels.model }} are unlike its calibration photos. Build again with recent ones."
 
+      - alert: TrtserveLoadFailed
+        expr: increase(trtserve_engine_loads_total{outcome="failed"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not load an active engine, and may still serve the one before. The log says why."
+
       - alert: TrtserveBuildFailed
         expr: increase(trtserve_builds_total{state=~"failed|rejected"}[30m]) > 0
         labels: {severity: warning}

@@ -37,7 +37,9 @@ def detect(
     conf: Annotated[float | None, CONF] = None,
     iou: Annotated[float | None, IOU] = None,
     max_det: Annotated[int | None, MAX_DET] = None,
-    classes: Annotated[str | None, typer.Option(help="Only these names or ids, comma-separated.")] = None,
+    classes: Annotated[
+        list[str] | None, typer.Option(help="Only these names or ids, comma-separated or repeated.")
+    ] = None,
     agnostic: Annotated[bool | None, AGNOSTIC] = None,
     multi_label: Annotated[bool | None, MULTI_LABEL] = None,
     store: StoreOption = None,
@@ -56,7 +58,9 @@ def detect(
         spec=manifest.spec,
         defaults=stored.defaults if stored else Thresholds(),
     )
-    options = options_for(Wanted(conf, iou, max_det, (classes,) if classes else None, agnostic, multi_label), model)
+    options = options_for(
+        Wanted(conf, iou, max_det, tuple(filter(None, classes or ())) or None, agnostic, multi_label), model
+    )
     failures = 0
     with loaded(opened, backend, manifest) as detector:
         for file, seen in zip(files, detector.each(files, options), strict=True):

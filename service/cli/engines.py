@@ -8,7 +8,7 @@ import typer
 
 from detection.errors import ConflictError
 from detection.spec import checked
-from engines.manifest import Manifest, Thresholds
+from engines.manifest import Manifest, Model, Thresholds
 from engines.store import GRAPH, REPORT, REPORT_PAGE
 from service.cli.detect import AGNOSTIC, CONF, IOU, MAX_DET, MULTI_LABEL
 from service.cli.inputs import chosen_backend, warn_if_rejected
@@ -43,13 +43,13 @@ def activate(
     backend: BackendOption = "auto",
 ) -> None:
     """Serve an engine under a model's name."""
-    show(f"{name} now serves engine {open_store(store).activate(name, engine).engine}.")
+    _show_active(open_store(store).activate(name, engine))
 
 
 @app.command()
 def rollback(name: _ModelArgument, store: StoreOption = None, backend: BackendOption = "auto") -> None:
     """Go back to the engine that a model served before."""
-    show(f"{name} now serves engine {open_store(store).rollback(name).engine}.")
+    _show_active(open_store(store).rollback(name))
 
 
 @app.command()
@@ -113,6 +113,11 @@ def remove(
         raise ConflictError(f"{name} is a model. Add --model to stop serving it, or give an engine's id.")
     (opened.remove_model if model else opened.remove_engine)(name)
     show(f"Removed {'model' if model else 'engine'} {name}.")
+
+
+def _show_active(model: Model) -> None:
+    show(f"Engine {model.engine} is now active for {model.name}.")
+    say(f"Each server switches once it has loaded the engine. Its GET /v1/models/{model.name} shows which one serves.")
 
 
 def _row(engine: tuple[Manifest, list[str]]) -> tuple[str, ...]:

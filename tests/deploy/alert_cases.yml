@@ -15,6 +15,9 @@ tests:
       - {series: 'trtserve_restarts_total{instance="good", process="runner"}', values: 0x35 1x5}
       - {series: 'trtserve_drift_distance{instance="bad", model="yard"}', values: 0.6x40}
       - {series: 'trtserve_drift_distance{instance="good", model="yard"}', values: 0.05x30 0.6x10}
+      - {series: 'trtserve_engine_loads_total{instance="bad", outcome="failed"}', values: 0x30 1x10}
+      - {series: 'trtserve_engine_loads_total{instance="good", outcome="failed"}', values: 0 1x40}
+      - {series: 'trtserve_engine_loads_total{instance="good", outcome="loaded"}', values: 0+1x40}
       - {series: 'trtserve_builds_total{instance="bad", state="rejected"}', values: 0x35 1x5}
       - {series: 'trtserve_builds_total{instance="good", state="succeeded"}', values: 0x35 1x5}
       - {series: 'trtserve_builds_total{instance="good", state="failed"}', values: 0 1x40}
@@ -45,6 +48,12 @@ tests:
           - exp_labels: {severity: warning, instance: bad, model: yard}
             exp_annotations:
               summary: "The images sent to yard are unlike its calibration photos. Build again with recent ones."
+      - eval_time: 40m
+        alertname: TrtserveLoadFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, outcome: failed}
+            exp_annotations:
+              summary: "bad could not load an active engine, and may still serve the one before. The log says why."
       - eval_time: 40m
         alertname: TrtserveBuildFailed
         exp_alerts:

@@ -125,6 +125,7 @@ def test_detect_uses_the_models_thresholds_unless_told_otherwise(trtserve, store
     store.set_defaults("demo", Thresholds(conf=1))
     assert labels() == set()
     assert labels("--conf", 0.25, "--classes", "car, 0") == {"car", "person"}
+    assert labels("--conf", 0.25, "--classes", "car", "--classes", "person") == {"car", "person"}
 
 
 def test_evaluate_gives_one_score_for_both_kinds_of_annotation(trtserve, photos, tmp_path):
@@ -195,7 +196,7 @@ def test_evaluate_keeps_classes_of_one_name_apart(trtserve, photos, tmp_path):
 def test_engines_are_switched_exported_and_removed(trtserve, store, tmp_path):
     old = store.model("demo").engine
     new = json.loads(trtserve("build", DETECTOR, "--no-activate", "--json").out)["engine"]
-    assert trtserve("engines", "activate", "demo", new).out == f"demo now serves engine {new}.\n"
+    assert trtserve("engines", "activate", "demo", new).out == f"Engine {new} is now active for demo.\n"
     listed = json.loads(trtserve("engines", "list", "--json").out)
     assert {item["id"]: item["active"] for item in listed} == {old: [], new: ["demo"]}
     assert "is active for demo" in trtserve("engines", "remove", new).err
