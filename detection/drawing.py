@@ -8,10 +8,14 @@ from PIL import Image, ImageDraw, ImageFont
 from detection.results import Detections, Pixels
 
 _GOLDEN_RATIO = 0.618034
+_LARGEST_JPEG = (65_500, 65_500)
 
 
 def draw(pixels: Pixels, detections: Detections, labels: Sequence[str]) -> Image.Image:
-    """A copy of the upright photo with each box, its label and its score. The best box is drawn on top."""
+    """A copy of the upright photo with each box, its label and its score. The best box is drawn on top.
+
+    One with a side that is too long for a JPEG is scaled down.
+    """
     image = Image.fromarray(pixels)
     pen = ImageDraw.Draw(image)
     line = max(1, round(max(image.size) / 320))
@@ -25,6 +29,7 @@ def draw(pixels: Pixels, detections: Detections, labels: Sequence[str]) -> Image
         left, top = max(0, min(x1, image.width - width)), y1 - height if y1 >= height else y1
         pen.rectangle((left, top, left + width, top + height), fill=colour)
         pen.text((left + line, top), caption, fill="black", font=font)
+    image.thumbnail(_LARGEST_JPEG)
     return image
 
 

@@ -39,7 +39,9 @@ def set_exam(photos: PhotoSet | None, annotations: Path | None, labels: Sequence
     """The held-out photos, as far as there are any; with annotations, labelled ones; with no photos, drawn images."""
     if photos is None:
         if annotations is not None:
-            raise InvalidError("Annotations need their photos. Name their folder with --calibration.")
+            raise InvalidError(
+                "Annotations need their photos. Give them with --calibration, or to the admin route as `dataset`."
+            )
         return Exam(synthetic_images(), PROBE_OPTIONS, "synthetic", synthetic=True)
     chosen, options, key, truths = list(photos.check), CHECK_OPTIONS, photos.key, None
     notes = photos.report.warnings

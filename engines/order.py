@@ -75,7 +75,10 @@ def _precision(asked: Precision | None, quantized: bool, has_photos: bool, backe
     if quantized and asked not in (None, "int8"):
         raise InvalidError(f"The model has Q/DQ nodes, so it builds only as int8. For {asked}, give its float export.")
     if asked == "int8" and not (quantized or has_photos):
-        raise InvalidError(f"int8 needs at least {MIN_PHOTOS} photos to calibrate on. Give them with --calibration.")
+        raise InvalidError(
+            f"int8 needs at least {MIN_PHOTOS} photos to calibrate on. "
+            "Give them with --calibration, or to the admin route as `dataset`."
+        )
     if asked == "fp16" and backend.name == "cpu":
         raise InvalidError("The cpu back end has no fp16. Use --precision fp32 or int8, or build on a GPU.")
     return asked or ("int8" if quantized or has_photos else "fp32" if backend.name == "cpu" else "fp16")

@@ -51,7 +51,7 @@ class Decoders:
 
 
 async def _in_pool(pool: ThreadPoolExecutor, work: Callable[[], _Result]) -> _Result:
-    """A pool keeps cancelled work until its turn, by when the queue's bounds no longer count the image that it holds."""
+    """A pool keeps cancelled work until its turn, though the queue's bounds no longer count its image."""
     held = [work]
     try:
         return await asyncio.get_running_loop().run_in_executor(pool, lambda: held.pop()())

@@ -16,3 +16,8 @@ def test_boxes_are_drawn_on_a_copy_in_each_class_colour():
 def test_an_empty_box_on_a_single_pixel_is_drawn():
     rows = np.array([[0, 0, 0, 0, 0.9, 0]], np.float32)
     assert np.asarray(draw(np.zeros((1, 1, 3), np.uint8), Detections(rows), ("cat",))).any()
+
+
+def test_a_strip_that_is_too_long_for_a_jpeg_is_scaled_to_fit():
+    nothing = Detections(np.zeros((0, 6), np.float32))
+    assert draw(np.zeros((2, 66_000, 3), np.uint8), nothing, ()).size == (65_500, 2)
