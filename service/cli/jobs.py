@@ -30,8 +30,7 @@ def list_builds(as_json: JsonOption = False, store: StoreOption = None, backend:
 @builds.command()
 def log(build: _Build, store: StoreOption = None, backend: BackendOption = "auto") -> None:
     """Show what a build has printed."""
-    ledger = Ledger(open_store(store))
-    show(ledger.log(ledger.get(build).id).read_text("utf-8", "replace").rstrip())
+    show(Ledger(open_store(store)).read_log(build).rstrip())
 
 
 @builds.command()

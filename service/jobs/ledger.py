@@ -86,6 +86,17 @@ class Ledger:
     def log(self, job_id: str) -> Path:
         return self._folder(job_id) / "log.txt"
 
+    def read_log(self, job_id: str, last_bytes: int | None = None) -> str:
+        """What the build has printed. Raises `NotFoundError`."""
+        path = self.log(self.get(job_id).id)
+        try:
+            with path.open("rb") as file:
+                if last_bytes is not None:
+                    file.seek(max(0, path.stat().st_size - last_bytes))
+                return file.read().decode(errors="replace")
+        except FileNotFoundError:
+            raise NotFoundError(f"The log of build {job_id} was deleted from the store.") from None
+
     def update(self, job_id: str, **changes: Any) -> Job:
         """Changes a job unless it has finished, and returns it as it then is."""
         with self._store.lock("jobs"):

@@ -71,11 +71,7 @@ def get_build(id: str, request: Request) -> Job:
 @router.get("/admin/builds/{id}/log", response_class=PlainTextResponse, responses=problems(404, 422))
 def get_log(id: str, request: Request) -> str:
     """The last megabyte of what the build has printed."""
-    ledger = _ledger(request)
-    path = ledger.log(ledger.get(id).id)
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _LOG_BYTES))
-        return file.read().decode(errors="replace")
+    return _ledger(request).read_log(id, _LOG_BYTES)
 
 
 @router.delete("/admin/builds/{id}", responses=problems(404, 409, 422))

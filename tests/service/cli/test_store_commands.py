@@ -24,6 +24,19 @@ def test_builds_are_listed_read_and_cancelled(trtserve, store):
     assert "There is no build" in trtserve("builds", "log", "../..").err
 
 
+def test_a_deleted_log_is_named_as_the_cause(trtserve, store):
+    job = queue_build(store, None)
+    Ledger(store).log(job.id).unlink()
+    assert f"The log of build {job.id} was deleted" in trtserve("builds", "log", job.id).err
+
+
+def test_the_end_of_a_long_log_is_read_even_from_within_a_character(store):
+    job, ledger = queue_build(store, None), Ledger(store)
+    ledger.log(job.id).write_text("label: 车\ndone\n", encoding="utf-8")
+    assert ledger.read_log(job.id, 7) == "\N{REPLACEMENT CHARACTER}\ndone\n"
+    assert ledger.read_log(job.id, 1000) == "label: 车\ndone\n"
+
+
 def test_a_build_waits_for_the_one_that_is_running(trtserve, store):
     with store.lock(BUILDING):
         build = subprocess.Popen([sys.executable, "-m", "service", "build", DETECTOR], stderr=subprocess.PIPE)
