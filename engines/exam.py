@@ -15,6 +15,7 @@ from engines.probes import PROBE_OPTIONS
 from engines.running import ImageFile
 from engines.synthetic import synthetic_images
 
+HOW_TO_GIVE_PHOTOS = "Give them with --calibration, or to the admin route as `dataset`."
 _SCORING_CONF = 0.001
 _SCORED_PHOTOS = 300
 """Fewer are too noisy to judge by: a true loss of 0.5 points read as 0.1 to 1.0 on sets of 100."""
@@ -39,9 +40,7 @@ def set_exam(photos: PhotoSet | None, annotations: Path | None, labels: Sequence
     """The held-out photos, as far as there are any; with annotations, labelled ones; with no photos, drawn images."""
     if photos is None:
         if annotations is not None:
-            raise InvalidError(
-                "Annotations need their photos. Give them with --calibration, or to the admin route as `dataset`."
-            )
+            raise InvalidError(f"Annotations need their photos. {HOW_TO_GIVE_PHOTOS}")
         return Exam(synthetic_images(), PROBE_OPTIONS, "synthetic", synthetic=True)
     chosen, options, key, truths = list(photos.check), CHECK_OPTIONS, photos.key, None
     notes = photos.report.warnings

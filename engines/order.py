@@ -8,7 +8,7 @@ import onnx
 from calibration.agreement import DEFAULT_MAX_LOSS
 from calibration.photos import MIN_PHOTOS, PhotoSet, scan_photos
 from detection.errors import InvalidError
-from engines.exam import Exam, set_exam
+from engines.exam import HOW_TO_GIVE_PHOTOS, Exam, set_exam
 from engines.graph.inspection import Inspection, inspect_model
 from engines.names import checksum, content_id
 from engines.options import BuildOptions
@@ -75,10 +75,7 @@ def _precision(asked: Precision | None, quantized: bool, has_photos: bool, backe
     if quantized and asked not in (None, "int8"):
         raise InvalidError(f"The model has Q/DQ nodes, so it builds only as int8. For {asked}, give its float export.")
     if asked == "int8" and not (quantized or has_photos):
-        raise InvalidError(
-            f"int8 needs at least {MIN_PHOTOS} photos to calibrate on. "
-            "Give them with --calibration, or to the admin route as `dataset`."
-        )
+        raise InvalidError(f"int8 needs at least {MIN_PHOTOS} photos to calibrate on. {HOW_TO_GIVE_PHOTOS}")
     if asked == "fp16" and backend.name == "cpu":
         raise InvalidError("The cpu back end has no fp16. Use --precision fp32 or int8, or build on a GPU.")
     return asked or ("int8" if quantized or has_photos else "fp32" if backend.name == "cpu" else "fp16")

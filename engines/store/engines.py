@@ -45,7 +45,7 @@ class EngineShelf(StoreFolder):
         try:
             manifest = self._read_record(path, Manifest, _REMEDY)
         except FileNotFoundError:
-            raise StoreError(f"{self._folder(engine) / _MANIFEST} is missing. {_REMEDY}") from None
+            raise StoreError(f"{path} is missing. {_REMEDY}") from None
         self._check_format(manifest.format, f"Engine {engine}")
         # Format 1 allows an engine without this file.
         if (expected := _read_if_there(path.with_name(_MANIFEST_CHECKSUM))) and expected != _sealed(path.read_bytes()):
@@ -57,11 +57,7 @@ class EngineShelf(StoreFolder):
         expected = self.manifest(engine).checksums.get(file)
         if expected is None:
             raise NotFoundError(f"Engine {engine} has no file {file!r}.")
-        path = self.path(engine, file)
-        data = _read_if_there(path)
-        if data is None or checksum(data) != expected:
-            raise StoreError(f"{path} is missing or does not match its checksum. {_REMEDY}")
-        return data
+        return _read_checked(self.path(engine, file), expected)
 
     def path(self, engine: str, file: str) -> Path:
         """Where an engine's file is, to tell a person. Programs use `read`."""
@@ -69,8 +65,8 @@ class EngineShelf(StoreFolder):
 
     def verify(self, engine: str) -> None:
         """Raises unless the engine is there with all its files intact, its plans aside."""
-        for file in self.manifest(engine).checksums:
-            self.read(engine, file)
+        for file, expected in self.manifest(engine).checksums.items():
+            _read_checked(self.path(engine, file), expected)
 
     def is_sound(self, engine: str) -> bool:
         """Whether `verify` passes."""
@@ -134,6 +130,13 @@ def _plan_file(manifest: Manifest, target: str, digest: str) -> str:
     """The checksum is in the name, so that a plan stays a plain TensorRT file and one rename stores both."""
     key = content_id(target, manifest.precision, manifest.max_batch, manifest.optimization_level)
     return f"plans/{key}-{digest}.plan"
+
+
+def _read_checked(path: Path, expected: str) -> bytes:
+    data = _read_if_there(path)
+    if data is None or checksum(data) != expected:
+        raise StoreError(f"{path} is missing or does not match its checksum. {_REMEDY}")
+    return data
 
 
 def _read_if_there(path: Path) -> bytes | None:
