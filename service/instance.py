@@ -13,6 +13,9 @@ from engines.runtime.protocol import BackendName
 from service.logs import configure_logs
 from service.settings import Settings
 
+YIELDING = 10
+"""The niceness of work that can fill every core: an event loop must get one at once, to refuse what has no room."""
+
 
 class Instance(Record):
     """One running server, with the choices that `settings` left open made."""
@@ -29,11 +32,8 @@ class Instance(Record):
 
     @property
     def niceness(self) -> int:
-        """Of runners and decoding threads.
-
-        On the CPU they fill every core, and an event loop must still get one at once to refuse what has no room.
-        """
-        return 10 if self.backend == "cpu" else 0
+        """Of runners. One that feeds a GPU takes little CPU, and must not keep the card waiting."""
+        return YIELDING if self.backend == "cpu" else 0
 
     def runner_socket(self, index: int) -> Path:
         return self.folder / f"runner-{index}.sock"

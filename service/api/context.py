@@ -13,7 +13,7 @@ from typing import Any, cast
 from starlette.requests import Request
 
 from engines.store import Store
-from service.instance import Instance
+from service.instance import YIELDING, Instance
 from service.metrics.catalog import READY
 from service.metrics.exchange import PUBLISH_SECONDS, Publisher
 from service.settings import Settings
@@ -53,7 +53,7 @@ async def open_service(instance: Instance, role: str, store: Store, observer: Ob
     arena = Arena(2 * max(settings.queue_bytes, settings.max_request_bytes))
     runners = Runners([instance.runner_socket(index) for index in range(instance.runners)], arena, instance.busy_poll)
     admission = Admission(settings)
-    decoders = Decoders(instance.decode_threads, settings.max_image_pixels, instance.niceness)
+    decoders = Decoders(instance.decode_threads, settings.max_image_pixels, YIELDING)
     sampler = Sampler(observer, settings.samples_per_second / instance.workers)
     detector = Detector(settings, runners, admission, decoders, sampler)
 

@@ -70,6 +70,15 @@ def test_the_model_given_to_serve_finds_what_was_drawn(server, scene, jpeg):
     assert shows(server.detect(jpeg).json()["results"][0], {"width": width, "height": height, "detections": drawn}, 12)
 
 
+def test_decoding_threads_yield_to_the_event_loop(server, images):
+    assert server.detect(images[-1]).status_code == 200
+    assert any(
+        os.getpriority(os.PRIO_PROCESS, thread.id) > worker.nice()
+        for worker in server.children("worker")
+        for thread in worker.threads()
+    )
+
+
 def test_a_posted_build_goes_live(server, other_build, jpeg):
     assert other_build["state"] == "succeeded", other_build
     reply = server.detect(jpeg, model="other").json()
