@@ -40,10 +40,12 @@ def test_sigterm_fails_readiness_drains_and_leaves_nothing(store, jpeg):
         assert not list(server.temporary.iterdir())
 
 
-def test_the_runner_on_the_cpu_yields_to_the_event_loop(store):
+def test_the_runner_and_the_decoders_on_the_cpu_yield_to_the_event_loop(store, jpeg):
     with Server(store.root, workers=1) as server:
         (runner,), (worker,) = server.children("runner"), server.children("worker")
+        assert server.detect(jpeg).status_code == 200
         assert runner.nice() > worker.nice()
+        assert runner.nice() in {os.getpriority(os.PRIO_PROCESS, thread.id) for thread in worker.threads()}
         # Linux weighs niceness only within a session.
         assert os.getsid(runner.pid) == os.getsid(worker.pid)
         assert os.getpgid(worker.pid) != os.getpgid(server.process.pid)
