@@ -1,4 +1,4 @@
-"""Histograms of activations' magnitudes, streamed one photo at a time."""
+"""Histograms of activations' magnitudes, streamed a few photos at a time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trtserve.calibration.dataset.photos import Photo
 from trtserve.calibration.graph.network import Network, with_outputs
 from trtserve.calibration.graph.sessions import Session
+from trtserve.calibration.parallel import parallel_map
 from trtserve.detection.errors import InvalidError
 from trtserve.detection.image.letterbox import letterbox
 from trtserve.detection.results import Floats
@@ -55,19 +56,28 @@ def collect_histograms(
 ) -> dict[str, ActivationHistogram]:
     """Runs the photos through the float graph. Memory does not grow with their number."""
     session = Session(with_outputs(network.model, tensors))
+
+    def observe(number: int) -> list[ActivationHistogram]:
+        photo = photos[number]
+        values = session.run(letterbox(photo.pixels(), spec)[None], tensors)
+        return [_of_one_photo(values.pop(tensor).ravel(), number, tensor, photo) for tensor in tensors]
+
     counts = np.zeros((len(tensors), BINS))
     peaks = np.zeros(len(tensors))
-    for number, photo in enumerate(photos):
-        values = session.run(letterbox(photo.pixels(), spec)[None], tensors)
-        for index, tensor in enumerate(tensors):
-            flat = values.pop(tensor).ravel()
-            peak = np.maximum(flat.max(), -flat.min())
-            if not np.isfinite(peak):
-                raise InvalidError(
-                    f"The float model computes NaN or infinity in {tensor} for {photo.path.name}. Export it again."
-                )
-            peaks[index] = max(peaks[index], peak)
-            counts[index] += np.bincount(bin_of(flat[number % _STRIDE :: _STRIDE]), minlength=BINS)
-        progress((number + 1) / len(photos))
+    for done, histograms in enumerate(parallel_map(observe, range(len(photos))), 1):
+        for index, histogram in enumerate(histograms):
+            counts[index] += histogram.counts
+            peaks[index] = max(peaks[index], histogram.peak)
+        progress(done / len(photos))
     counts[:, 0] = 0
     return {tensor: ActivationHistogram(counts[index], float(peaks[index])) for index, tensor in enumerate(tensors)}
+
+
+def _of_one_photo(values: Floats, number: int, tensor: str, photo: Photo) -> ActivationHistogram:
+    peak = np.maximum(values.max(), -values.min())
+    if not np.isfinite(peak):
+        raise InvalidError(
+            f"The float model computes NaN or infinity in {tensor} for {photo.path.name}. Export it again."
+        )
+    counts = np.bincount(bin_of(values[number % _STRIDE :: _STRIDE]), minlength=BINS)
+    return ActivationHistogram(counts.astype(np.float64), float(peak))

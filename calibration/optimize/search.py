@@ -6,7 +6,7 @@ only tip a layer whose accuracy and time are worth about the same.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 import onnx
@@ -19,6 +19,7 @@ from trtserve.calibration.graph.sessions import Session
 from trtserve.calibration.loss.estimate import CHECK_OPTIONS, Departure
 from trtserve.calibration.optimize.speed import ARITHMETIC, added_time
 from trtserve.calibration.optimize.tuning import Tuning
+from trtserve.calibration.parallel import parallel_map
 from trtserve.detection.boxes.nms import detections_from_outputs
 from trtserve.detection.image import letterbox
 from trtserve.detection.results import Detections
@@ -144,22 +145,26 @@ class _Simulation:
         self._progress = progress
         self._runs = 0
         session = Session(network.model)
-        every = ((photo, self._detect(session, spec, photo)) for photo in photos)
+        every = zip(photos, self._detections(session, spec, photos), strict=True)
         cases = list(islice((case for case in every if len(case[1].rows)), _SIMULATED_PHOTOS))
         self._photos = [photo for photo, _ in cases]
         self._exact = [found for _, found in cases]
 
     def loss(self, graph: onnx.ModelProto) -> float:
         """What the check would estimate on these photos."""
-        session = Session(graph)
-        found = [self._detect(session, self._spec, photo) for photo in self._photos]
+        found = list(self._detections(Session(graph), self._spec, self._photos))
         return Departure(self._exact, found).loss()
 
-    def _detect(self, session: Session, spec: ModelSpec, photo: Photo) -> Detections:
-        pixels = photo.pixels()
-        at = letterbox.place(pixels.shape[1], pixels.shape[0], spec)
-        outputs = {name: value[0] for name, value in session.run(letterbox.letterbox(pixels, spec)[None]).items()}
-        self._runs += 1
-        # How many rounds it will take is not known, so the bar slows down instead of stopping.
-        self._progress(self._runs / (self._runs + 2 * _SIMULATED_PHOTOS))
-        return detections_from_outputs(outputs, spec.head, CHECK_OPTIONS, at)
+    def _detections(self, session: Session, spec: ModelSpec, photos: Sequence[Photo]) -> Iterator[Detections]:
+        for found in parallel_map(partial(_detect, session, spec), photos):
+            self._runs += 1
+            # How many rounds it will take is not known, so the bar slows down instead of stopping.
+            self._progress(self._runs / (self._runs + 2 * _SIMULATED_PHOTOS))
+            yield found
+
+
+def _detect(session: Session, spec: ModelSpec, photo: Photo) -> Detections:
+    pixels = photo.pixels()
+    at = letterbox.place(pixels.shape[1], pixels.shape[0], spec)
+    outputs = {name: value[0] for name, value in session.run(letterbox.letterbox(pixels, spec)[None]).items()}
+    return detections_from_outputs(outputs, spec.head, CHECK_OPTIONS, at)

@@ -5,6 +5,7 @@ and the pixels that matter when weights are rounded.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,6 +22,7 @@ from trtserve.calibration.optimize.gradients import Values, backpropagate
 from trtserve.calibration.optimize.rounding import InputMoments
 from trtserve.calibration.optimize.sensitivity import Candidates, Influence
 from trtserve.calibration.optimize.windows import Windows
+from trtserve.calibration.parallel import thread_count
 from trtserve.detection.image.letterbox import letterbox
 from trtserve.detection.results import Floats
 from trtserve.detection.spec import ModelSpec
@@ -88,6 +90,22 @@ def tune(
     moments = {layer.name: InputMoments(layer) for layer in layers.values()}
     session = Session(with_outputs(network.model, network.producer))
     random = np.random.default_rng(0)
+
+    def add_patches(layer: Convolution, values: Values, gradient: Floats, phase: float) -> None:
+        moments[layer.name].add(_sample_patches(layer, values, gradient, phase))
+
+    def observe(values: Values, seeds: Mapping[str, Floats]) -> None:
+        """Other threads add up each gradient while this one goes on to the next. No sum depends on their timing."""
+        sums = []
+        with ThreadPoolExecutor(max(1, thread_count() - 1), "tune") as pool:
+            for tensor, gradient in backpropagate(network, values, seeds):
+                if tensor in influences:
+                    sums.append(pool.submit(influences[tensor].add, values[tensor], gradient))
+                if (layer := layers.get(tensor)) and gradient.any():
+                    sums.append(pool.submit(add_patches, layer, values, gradient, random.random()))
+        for each in sums:
+            each.result()
+
     used = 0
     weight = 0.0
     for number, photo in enumerate(photos, 1):
@@ -98,11 +116,7 @@ def tune(
         if targets.weight:
             used += 1
             weight += targets.weight
-            for tensor, gradient in backpropagate(network, values, targets.seeds(outputs, random)):
-                if tensor in influences:
-                    influences[tensor].add(values[tensor], gradient)
-                if (layer := layers.get(tensor)) and gradient.any():
-                    moments[layer.name].add(_sample_patches(layer, values, gradient, random))
+            observe(values, targets.seeds(outputs, random))
         del values
         progress(max(used / _PHOTOS, number / len(photos)))
         if used == _PHOTOS:
@@ -133,9 +147,9 @@ def _candidates(start: float, peak: float, count: int, narrowest: float) -> Cand
     return Candidates(np.append(start, np.geomspace(narrowest * start, max(start, peak), count)))
 
 
-def _sample_patches(layer: Convolution, values: Values, gradient: Floats, random: np.random.Generator) -> Floats:
+def _sample_patches(layer: Convolution, values: Values, gradient: Floats, phase: float) -> Floats:
     importance = np.sqrt(np.einsum("chw,chw->hw", gradient[0], gradient[0]), dtype=np.float64).ravel()
     chances = np.cumsum((1 - _UNIFORM_SHARE) * importance + _UNIFORM_SHARE * importance.mean())
-    pixels = np.searchsorted(chances, (np.arange(_PATCHES) + random.random()) / _PATCHES * chances[-1])
+    pixels = np.searchsorted(chances, (np.arange(_PATCHES) + phase) / _PATCHES * chances[-1])
     source = values[layer.input][0]
     return Windows.of(layer.node, layer.weights.shape[2:], source.shape[1:], gradient.shape[2:]).patches(source, pixels)
