@@ -41,6 +41,7 @@ class Settings(BaseSettings):
     workers: PositiveInt | None = None
     runners: PositiveInt | None = None
     lanes: PositiveInt | None = None
+    max_gpu_bytes: PositiveInt | None = None
     decode_threads: PositiveInt | None = None
     jpeg: JpegChoice = "auto"
     hardware_jpeg: bool = True
@@ -66,6 +67,7 @@ class Settings(BaseSettings):
     max_stream_pixels: PositiveInt = 4096 * 3072
     stream_timeout: PositiveFloat = 10
     stream_processes: PositiveInt | None = None
+    nvdec: bool = True
 
     hang_timeout: PositiveFloat = 30
     check_interval: PositiveFloat = 30

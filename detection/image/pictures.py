@@ -1,4 +1,4 @@
-"""An image made ready for a back end: either JPEG bytes for a hardware decoder, or pixels."""
+"""An image made ready for a back end: JPEG bytes for a GPU to decode, pixels, or a frame that is on the GPU."""
 
 from dataclasses import dataclass
 
@@ -31,6 +31,8 @@ class Picture:
     orientation: int = 1
     subsampling: tuple[int, int] = (1, 1)
     """As in `JpegHeader`."""
+    on_device: bool = False
+    """`data` says where a video frame lies in GPU memory."""
 
     def pixels(self) -> Pixels:
         """Upright RGB, decoded on the CPU if need be."""

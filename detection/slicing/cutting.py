@@ -1,4 +1,4 @@
-"""Cuts tiles on the CPU. This is the only step of slicing that touches pixels."""
+"""Cuts tiles of a picture that the CPU decoded. A GPU cuts those of a JPEG in its letterbox kernel."""
 
 from trtserve.detection.image.pictures import Picture, picture_from_pixels
 from trtserve.detection.results import Pixels

@@ -60,7 +60,13 @@ def selection_for(driver: Driver | None, libraries: Libraries) -> Selection:
     return Selection("tensorrt", reason, devices)
 
 
-def open_backend(name: BackendName, device: int = 0, lanes: int | None = None, jpeg: JpegChoice = "auto") -> Backend:
+def open_backend(
+    name: BackendName,
+    device: int = 0,
+    lanes: int | None = None,
+    jpeg: JpegChoice = "auto",
+    max_gpu_bytes: int | None = None,
+) -> Backend:
     """Opens one device. The caller closes it."""
     if name == "cpu":
         from trtserve.engines.runtime.cpu import CpuBackend
@@ -69,7 +75,7 @@ def open_backend(name: BackendName, device: int = 0, lanes: int | None = None, j
     from trtserve.engines.runtime.cuda.backend import GpuBackend
 
     ask_for_work_queues(lanes)
-    return GpuBackend(device, lanes, jpeg)
+    return GpuBackend(device, lanes, jpeg, max_gpu_bytes)
 
 
 def ask_for_work_queues(lanes: int | None) -> None:

@@ -8,16 +8,16 @@ import numpy as np
 
 from trtserve.detection.errors import InvalidError, TrtserveError
 from trtserve.detection.image.decoding import decode_image
-from trtserve.detection.image.pictures import Picture, picture_from_file, picture_from_pixels
+from trtserve.detection.image.pictures import Picture, picture_from_file, picture_from_header, picture_from_pixels
+from trtserve.detection.image.sources import DeviceFrame, Source, pixels_in
 from trtserve.detection.image.sources import ImageFile as ImageFile
-from trtserve.detection.image.sources import Source
 from trtserve.detection.image.sources import read_image as read_image
-from trtserve.detection.results import Detections, Options, Pixels
+from trtserve.detection.results import Detections, Options
 from trtserve.detection.slicing.cutting import cut
 from trtserve.detection.slicing.merging import merge
-from trtserve.detection.slicing.tiles import plan_tiles
+from trtserve.detection.slicing.tiles import Tile, plan_tiles
 from trtserve.detection.spec import ModelSpec
-from trtserve.engines.runtime.protocol import DeviceError, Engine, Progress
+from trtserve.engines.runtime.protocol import DeviceError, Engine, Progress, SlicingEngine
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,8 @@ class LocalDetector:
 
     def picture(self, file: Source) -> Picture:
         """Reads and checks one file, or takes upright RGB pixels."""
+        if isinstance(file, DeviceFrame):
+            return file.picture()
         if isinstance(file, np.ndarray):
             return picture_from_pixels(file, self.spec)
         return picture_from_file(read_image(file), self.spec, keep_jpeg=self.keep_jpeg)
@@ -83,26 +85,44 @@ class LocalDetector:
     def _each_sliced(self, files: Sequence[Source], options: Options) -> Iterator[PhotoDetections | TrtserveError]:
         for file in files:
             try:
-                yield self._sliced(file if isinstance(file, np.ndarray) else decode_image(read_image(file)), options)
+                yield self._sliced_on_device(file, options) or self._sliced_on_cpu(file, options)
             except DeviceError:
                 raise
             except TrtserveError as error:
                 yield error
 
-    def _sliced(self, pixels: Pixels, options: Options) -> PhotoDetections:
+    def _sliced_on_device(self, file: Source, options: Options) -> PhotoDetections | None:
+        if isinstance(file, np.ndarray) or not isinstance(self.engine, SlicingEngine):
+            return None
+        picture = file.picture() if isinstance(file, DeviceFrame) else picture_from_header(read_image(file))
+        if picture is None:
+            return None
+        tiles = plan_tiles(picture.width, picture.height, options)
+        batch = self.engine.detect_tiles(picture, tiles, options)
+        return None if batch is None else _merged(tiles, batch.results, options)
+
+    def _sliced_on_cpu(self, file: Source, options: Options) -> PhotoDetections:
+        pixels = decode_image(read_image(file)) if isinstance(file, Path | bytes) else pixels_in(file)
         height, width = pixels.shape[:2]
         tiles = plan_tiles(width, height, options)
         found = []
         for start in range(0, len(tiles), self.engine.max_batch):
             pictures = [cut(pixels, tile, self.spec) for tile in tiles[start : start + self.engine.max_batch]]
-            for seen in self.run(pictures, options):
-                if isinstance(seen, TrtserveError):
-                    raise seen
-                found.append(seen.detections)
-        return PhotoDetections(width, height, merge(tiles, found, options))
+            found += self.engine.detect(pictures, [options] * len(pictures)).results
+        return _merged(tiles, found, options)
 
     def _picture_or_error(self, file: Source) -> Picture | TrtserveError:
         try:
             return self.picture(file)
         except TrtserveError as error:
             return error
+
+
+def _merged(tiles: Sequence[Tile], results: Sequence[Detections | TrtserveError], options: Options) -> PhotoDetections:
+    found = []
+    for result in results:
+        if isinstance(result, TrtserveError):
+            raise result
+        found.append(result)
+    whole = tiles[0]
+    return PhotoDetections(whole.right, whole.bottom, merge(tiles, found, options))

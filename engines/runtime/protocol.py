@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from trtserve.detection.errors import TrtserveError
 from trtserve.detection.image.pictures import Picture
 from trtserve.detection.results import Detections, Floats, Options
+from trtserve.detection.slicing.tiles import Tile
 from trtserve.detection.spec import ModelSpec
 from trtserve.engines.trt.concessions import NO_CONCESSIONS, Concessions
 from trtserve.engines.trt.fusion import Fusion
@@ -87,12 +88,20 @@ class Engine(Protocol):
 
 @runtime_checkable
 class ReplicatedEngine(Engine, Protocol):
-    """An engine with a copy of its graphs for each lane. `detect` takes whichever is free, so a check names each."""
+    """An engine with several copies of its graphs. `detect` takes whichever is free, so a check names each."""
 
     replicas: int
 
     def detect_on(self, replica: int, pictures: Sequence[Picture], options: Sequence[Options]) -> BatchResult:
         """Like `detect`, through the graphs of one replica, from 0 to `replicas` - 1."""
+
+
+@runtime_checkable
+class SlicingEngine(Engine, Protocol):
+    """An engine that cuts tiles on its device."""
+
+    def detect_tiles(self, picture: Picture, tiles: Sequence[Tile], options: Options) -> BatchResult | None:
+        """Decodes once, and gives a result for each tile in its own pixels. None leaves the JPEG to the CPU."""
 
 
 class Backend(Protocol):

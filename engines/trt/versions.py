@@ -54,6 +54,25 @@ def keep_in_fp32(trt: ModuleType, network: Any, config: Any, nodes: Set[str]) ->
         _constrain_precision_8(trt, network, config, nodes)
 
 
+def context_without_memory(trt: ModuleType, engine: Any) -> Any:
+    """An execution context that needs `set_scratch`."""
+    if _api(trt) < 10:
+        return _context_without_memory_8(engine)
+    return engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+
+
+def scratch_bytes(trt: ModuleType, engine: Any) -> int:
+    """For the activations of the largest batch."""
+    return int(_scratch_bytes_8(engine) if _api(trt) < 10 else engine.device_memory_size_v2)
+
+
+def set_scratch(trt: ModuleType, context: Any, address: int, size: int) -> None:
+    if _api(trt) < 10:
+        _set_scratch_8(context, address)
+    else:
+        context.set_device_memory(address, size)
+
+
 def runs_here(config: Any) -> bool:
     """TensorRT-RTX builds for a named card without one present, which is how graphs are tested with no GPU."""
     return _RTX not in type(config).__module__
@@ -85,6 +104,18 @@ def _network_flag_8(trt: ModuleType) -> Any:
 
 def _network_flag_10(trt: ModuleType) -> Any:
     return trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED
+
+
+def _context_without_memory_8(engine: Any) -> Any:
+    return engine.create_execution_context_without_device_memory()
+
+
+def _scratch_bytes_8(engine: Any) -> Any:
+    return engine.device_memory_size
+
+
+def _set_scratch_8(context: Any, address: int) -> None:
+    context.device_memory = address
 
 
 def _allow_precision_8(trt: ModuleType, config: Any, precision: Precision) -> None:

@@ -72,7 +72,7 @@ def run(
     with closing(_Records(destination)) as records:
         for address in videos:
             summary = _Summary()
-            with closing(VideoRun(address, options)) as video:
+            with closing(VideoRun(address, options, model.gpu)) as video:
                 try:
                     _run_video(video, video.results(model, thresholds), records, destination, summary)
                 except KeyboardInterrupt:

@@ -28,22 +28,24 @@ SLOT_HEADER = 64
 STATE, ANSWERS = 1, 2
 """The kinds of frame that a runner sends."""
 
-FOUND, TRUNCATED, STALE, SKIPPED, FAILED, SHAPED = range(6)
+FOUND, TRUNCATED, STALE, SKIPPED, FAILED, SHAPED, TILES = range(7)
 """An answer's outcome. FOUND, TRUNCATED and SHAPED come from `pack_found`, and FAILED with what `pack_failure` makes.
-STALE means that the engine no longer takes requests, and SKIPPED that nobody waited or a shadow was dropped."""
+STALE means that the engine no longer takes requests, and SKIPPED that nobody waited or a shadow was dropped.
+TILES comes with what `pack_tiles` makes."""
 
 LIVE, LOW, SHADOW = 0, 1 << 63, 1 << 62
 """A picture's priority. A request names its model's key XOR this, which is the key of a queue in the runner."""
 
-_REQUEST = struct.Struct("<QQII20s")
+_REQUEST = struct.Struct("<QQII21s")
 """The slot, the model's key, the lengths of the picture and of the options that follow, and the picture's shape."""
-_SHAPE = struct.Struct("<IIII?BBB")
+_SHAPE = struct.Struct("<IIII?BBB?")
 """The fields of a `Picture` after its data."""
-_OPTIONS = struct.Struct("<ddH????")
+_OPTIONS = struct.Struct("<ddH???Id?")
 _FRAME = struct.Struct("<BI")
 _TIMES = struct.Struct("<5d?")
 _ANSWER = struct.Struct("<QHI")
 _STATUS = struct.Struct("<H")
+_LENGTH = struct.Struct("<I")
 _ROW = np.dtype((np.float32, 6))
 
 
@@ -117,18 +119,19 @@ class BatchTimes(NamedTuple):
     """The runner had no other picture meanwhile."""
 
 
-def pack_options(options: Options) -> bytes:
-    """The form that `pack_request` takes. It has no slice, as each tile is a request of its own."""
+def pack_options(options: Options, *, sliced: bool = False) -> bytes:
+    """The form that `pack_request` takes. It has no slice unless `sliced`, which has the runner cut the tiles."""
     classes = sorted(options.classes or ())
     fixed = (options.conf, options.iou, options.max_det, options.agnostic, options.multi_label, options.masks)
-    return _OPTIONS.pack(*fixed, options.classes is not None) + struct.pack(f"<{len(classes)}I", *classes)
+    slicing = (options.slice if sliced else 0, options.overlap)
+    return _OPTIONS.pack(*fixed, *slicing, options.classes is not None) + struct.pack(f"<{len(classes)}I", *classes)
 
 
 @lru_cache(maxsize=1024)
 def _unpack_options(data: bytes) -> Options:
-    conf, iou, max_det, agnostic, multi_label, masks, filtered = _OPTIONS.unpack_from(data)
+    conf, iou, max_det, agnostic, multi_label, masks, side, overlap, filtered = _OPTIONS.unpack_from(data)
     classes = frozenset(index for (index,) in struct.iter_unpack("<I", data[_OPTIONS.size :])) if filtered else None
-    return Options(conf, iou, max_det, classes, agnostic, multi_label, masks)
+    return Options(conf, iou, max_det, classes, agnostic, multi_label, masks, side, overlap)
 
 
 def pack_request(slot: int, key: int, picture: Picture, options: bytes) -> bytes:
@@ -143,6 +146,7 @@ def pack_request(slot: int, key: int, picture: Picture, options: bytes) -> bytes
         picture.orientation,
         across,
         down,
+        picture.on_device,
     )
     return _REQUEST.pack(slot, key, len(picture.data), len(options), shape) + options
 
@@ -160,8 +164,10 @@ def unpack_requests(data: bytes, arena: memoryview) -> tuple[list[tuple[int, int
         at = options_at + options_length
         start = slot + SLOT_HEADER
         content = arena[start : start + length]
-        width, height, stored_width, stored_height, encoded, orientation, across, down = _SHAPE.unpack(shape)
-        picture = Picture(content, width, height, stored_width, stored_height, encoded, orientation, (across, down))
+        width, height, stored_width, stored_height, encoded, orientation, across, down, on_device = _SHAPE.unpack(shape)
+        picture = Picture(
+            content, width, height, stored_width, stored_height, encoded, orientation, (across, down), on_device
+        )
         requests.append((slot, key, picture, _unpack_options(data[options_at:at])))
     return requests, data[at:]
 
@@ -178,6 +184,21 @@ def unpack_found(outcome: int, payload: bytes) -> Detections:
     if outcome == SHAPED:
         return unpack(payload)
     return Detections(np.frombuffer(payload, _ROW), outcome == TRUNCATED)
+
+
+def pack_tiles(found: Iterable[Detections]) -> bytes:
+    """Each tile's detections. None at all means that the GPU could not decode the JPEG."""
+    return b"".join(_LENGTH.pack(len(packed)) + packed for packed in map(pack, found))
+
+
+def unpack_tiles(payload: bytes) -> list[Detections]:
+    found = []
+    at = 0
+    while at < len(payload):
+        (length,) = _LENGTH.unpack_from(payload, at)
+        at += _LENGTH.size + length
+        found.append(unpack(payload[at - length : at]))
+    return found
 
 
 def pack_failure(error: TrtserveError) -> bytes:

@@ -155,6 +155,12 @@ class Batcher:
             queue = turns.popleft()
             room = min(queue.engine.max_batch, BACKGROUND_BATCH) if queue.priority else queue.engine.max_batch
             while queue.items and len(batch) < room:
+                _, _, _, options = queue.items[0]
+                if options.slice:
+                    # Its tiles fill batches of their own.
+                    if batch:
+                        break
+                    room = 1
                 item = queue.items.popleft()
                 peer, slot, _, _ = item
                 if peer.gone or peer.arena[slot]:

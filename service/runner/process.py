@@ -35,7 +35,8 @@ def main(config: ChildConfig) -> None:
     publisher = Publisher(instance.folder, config.role)
     try:
         store = Store(settings.store)
-        backend = open_backend(instance.backend, index % instance.devices, settings.lanes, settings.jpeg_decoder)
+        device = index % instance.devices
+        backend = open_backend(instance.backend, device, settings.lanes, settings.jpeg_decoder, settings.max_gpu_bytes)
     except TrtserveError as error:
         give_up(str(error))
     _log.info("Opened %s.", backend.description, extra={"lanes": backend.lanes, "hardware_jpeg": backend.decodes_jpeg})

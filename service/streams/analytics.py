@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from trtserve.detection.image.sources import size_of
 from trtserve.detection.results import Detections
 from trtserve.service.streams.reader import LiveFrame
 from trtserve.service.streams.records import Checkpoint, points_of
@@ -51,7 +52,7 @@ class Analytics:
                 self.regions, live.rate, conf, self._track_conf, counts=self._counts, after_id=self.last_track
             )
         self._analysis.conf = conf
-        height, width = live.frame.pixels.shape[:2]
+        width, height = size_of(live.frame.image)
         labels = [names[class_id] for class_id in detections.class_ids.tolist()]
         tracked = self._analysis.update(detections, labels, width, height, live.frame.time)
         self.last_track = max([self.last_track, *tracked.track_ids.tolist()])

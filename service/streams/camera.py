@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import orjson
 
 from trtserve.detection.errors import TrtserveError, UnavailableError
+from trtserve.detection.image.sources import DeviceFrame, size_of
 from trtserve.detection.results import Detections
 from trtserve.service.api.replies import result_record
 from trtserve.service.ipc.instance import Instance
@@ -39,6 +40,8 @@ class CameraContext:
     instance: Instance
     inference: Inference
     observers: Observers
+    gpu: int | None = None
+    """The card that decodes."""
 
 
 class Camera:
@@ -77,7 +80,10 @@ class Camera:
         await self.events.close()
 
     def status(self) -> StreamStatus:
-        height, width = self.latest.pixels.shape[:2] if self.latest else (None, None)
+        width = height = decoder = None
+        if self.latest:
+            width, height = size_of(self.latest.image)
+            decoder = "nvdec" if isinstance(self.latest.image, DeviceFrame) else "cpu"
         fields = {
             "name": self.stream.name,
             "model": self.stream.settings.model,
@@ -87,6 +93,7 @@ class Camera:
             "engine": self._engine,
             "width": width,
             "height": height,
+            "decoder": decoder,
             "picture": self._sampling.picture.condition if self._state == "running" else None,
             "counts": self.analytics.counts(),
             "sinks": {kind: sink.status() for kind, sink in self.events.sinks.items()},
@@ -122,6 +129,7 @@ class Camera:
             keep_up=True,
             # A stream's state needs no admin token, and some cameras have their key in the URL's path.
             name=self.stream.name,
+            gpu=self._context.gpu,
         )
         self._reader = Reader(settings.url, settings.fps, options, self._count)
         self._task = asyncio.create_task(self._follow(self._reader))
@@ -151,7 +159,7 @@ class Camera:
                 try:
                     options, detections = await self._context.inference.run(live.frame, self._query)
                 except TrtserveError as error:
-                    self.latest = LatestFrame(live.frame.pixels, moment)
+                    self.latest = LatestFrame(live.frame.image, moment)
                     self._count("dropped", 1)
                     self._set_problem(error)
                 else:
@@ -166,25 +174,25 @@ class Camera:
         if live.connection != self._connection:
             self._connection = live.connection
             self._end_tracks()
-        pixels = live.frame.pixels
+        image = live.frame.image
         labels = options.model.spec.labels
         tracked = self.analytics.update(live, detections, labels, options.conf)
         kept = replace(detections.take(tracked.kept), truncated=tracked.truncated)
-        self.latest = LatestFrame(pixels, moment, kept, tracked.track_ids, labels)
+        self.latest = LatestFrame(image, moment, kept, tracked.track_ids, labels)
         self._engine = options.model.engine
         self._count("frames", 1)
         self._set_state("running", None)
         number = self._totals["frames"]
         self.events.send(tracked.events, number, moment)
         if self.events.subscribers.want_frames():
-            image = result_record(kept, pixels.shape[1], pixels.shape[0], labels, self.stream.settings.mask or "rle")
-            record = frame_record(image, number, moment, tracked.track_ids.tolist(), tracked.events)
+            result = result_record(kept, *size_of(image), labels, self.stream.settings.mask or "rle")
+            record = frame_record(result, number, moment, tracked.track_ids.tolist(), tracked.events)
             names = {"type": "frame", "stream": self.stream.name, "engine": self._engine}
             self.events.subscribers.send(orjson.dumps(names | record), is_frame=True)
         now = time.monotonic()
         self._latency.observe(now - live.received)
         confident = kept.take(kept.scores > options.conf)
-        self._sampling.see(pixels, options.model, confident, self._query.query.classes is None, now)
+        self._sampling.see(image, options.model, confident, self._query.query.classes is None, now)
 
     def _end_tracks(self) -> None:
         self.events.send(self.analytics.end_tracks(), self._totals["frames"], time.time())

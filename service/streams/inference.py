@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from trtserve.detection.errors import UnavailableError
 from trtserve.detection.image.pictures import Picture, picture_from_pixels
+from trtserve.detection.image.sources import DeviceFrame
 from trtserve.detection.results import Detections
 from trtserve.detection.spec import ModelSpec
 from trtserve.service.ipc.wire import FAILED, SKIPPED, STALE, ServedModel, pack_options, unpack_failure, unpack_found
@@ -72,4 +73,6 @@ class Inference:
 
     async def _picture(self, frame: Frame, spec: ModelSpec) -> Picture:
         """The one step that knows in what form a frame reaches the runner."""
-        return await asyncio.get_running_loop().run_in_executor(self._scaling, picture_from_pixels, frame.pixels, spec)
+        if isinstance(frame.image, DeviceFrame):
+            return frame.image.picture()
+        return await asyncio.get_running_loop().run_in_executor(self._scaling, picture_from_pixels, frame.image, spec)

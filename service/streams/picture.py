@@ -2,6 +2,7 @@
 
 import cv2
 
+from trtserve.detection.image.sources import DeviceFrame, pixels_in, size_of
 from trtserve.detection.results import Pixels
 from trtserve.service.streams.records import Condition
 
@@ -13,10 +14,9 @@ _BLACK_SHARE = 0.98
 _SAME_LEVELS = 2
 
 
-def grid_of(pixels: Pixels) -> Pixels:
+def grid_of(image: Pixels | DeviceFrame) -> Pixels:
     """Single pixels and not averages, so that a sensor's noise still shows."""
-    step = max(1, max(pixels.shape[:2]) // _GRID_SIDE)
-    return pixels[::step, ::step].copy()
+    return pixels_in(image, max(1, max(size_of(image)) // _GRID_SIDE)).copy()
 
 
 class PictureCheck:

@@ -45,12 +45,16 @@ async def _run(config: ChildConfig) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     publisher = Publisher(instance.folder, config.role)
     store = Store(instance.settings.store)
+    gpu = _decoding_gpu(instance, index)
+    # Only the runners of that card can reach its frames.
+    sockets = instance.runner_sockets() if gpu is None else instance.runner_sockets()[gpu :: instance.devices]
     # Only the pages in use take memory.
-    runners = Runners(instance.runner_sockets(), Arena(2 * IN_FLIGHT * 3 * instance.settings.max_stream_pixels))
+    runners = Runners(sockets, Arena(2 * IN_FLIGHT * 3 * instance.settings.max_stream_pixels))
     connected = asyncio.create_task(runners.stay_connected())
     await runners.meet_those_up()
     inference = Inference(runners, ThreadPoolExecutor(_SCALING_THREADS, "scale"))
-    manager = StreamManager(Registry(store), index, CameraContext(instance, inference, _observers(instance, store)))
+    context = CameraContext(instance, inference, _observers(instance, store), gpu)
+    manager = StreamManager(Registry(store), index, context)
     await asyncio.start_unix_server(RequestHandler(manager, _background("draw")), socket_of(index, instance))
     # A full collection of the libraries' objects would hold up every camera for tens of milliseconds.
     gc.freeze()
@@ -67,6 +71,16 @@ async def _run(config: ChildConfig) -> None:
         await asyncio.sleep(PUBLISH_SECONDS)
     await manager.close()
     publisher.publish()
+
+
+def _decoding_gpu(instance: Instance, index: int) -> int | None:
+    if instance.backend == "cpu" or not instance.settings.nvdec:
+        return None
+    from trtserve.engines.runtime.cuda.surfaces import surfaces_on
+
+    gpu = index % min(instance.runners, instance.devices)
+    surfaces_on(gpu).gpu.sleep_while_waiting()
+    return gpu
 
 
 def _observers(instance: Instance, store: Store) -> Observers:

@@ -106,6 +106,7 @@ class StreamStatus(Record):
     engine: str | None = None
     width: int | None = None
     height: int | None = None
+    decoder: Literal["nvdec", "cpu"] | None = Field(None, description="nvdec if its frames stay on the GPU.")
     picture: Condition | None = None
     frames: int = Field(0, description="Frames that were detected and tracked.")
     dropped: int = Field(0, description="Frames that were left out to keep up, or while there was no engine.")

@@ -3,6 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from trtserve.detection.image.sources import DeviceFrame, pixels_in, size_of
 from trtserve.detection.results import Detections, Pixels
 from trtserve.service.capture.capturer import Capturer, is_chosen
 from trtserve.service.ipc.wire import ServedModel
@@ -40,20 +41,22 @@ class FrameSampling:
         self._next_capture = 0.0
         self._encoding: Future[None] | None = None
 
-    def see(self, pixels: Pixels, model: ServedModel, detections: Detections, all_classes: bool, now: float) -> None:
+    def see(
+        self, image: Pixels | DeviceFrame, model: ServedModel, detections: Detections, all_classes: bool, now: float
+    ) -> None:
         """`detections` are those that a request for this frame would have got."""
         SOURCE_IMAGES.labels(model.name, self._source).inc()
-        found = Found(pixels.shape[1], pixels.shape[0], detections, source=self._source)
+        found = Found(*size_of(image), detections, source=self._source)
         if now >= self._next_look:
             self._next_look = now + _LOOK_SECONDS
-            grid = grid_of(pixels)
+            grid = grid_of(image)
             self.picture.see(grid, now)
             if all_classes:
                 self._observers.sampler.offer(model, jpeg_of(grid), found)
         idle = self._encoding is None or self._encoding.done()
         if idle and now >= self._next_capture and is_chosen(model, found):
             self._next_capture = now + _CAPTURE_SECONDS
-            self._encoding = self._observers.encoding.submit(self._capture, pixels, model, found)
+            self._encoding = self._observers.encoding.submit(self._capture, image, model, found)
 
-    def _capture(self, pixels: Pixels, model: ServedModel, found: Found) -> None:
-        self._observers.capturer.put(model, jpeg_of(pixels, _CAPTURE_QUALITY), found)
+    def _capture(self, image: Pixels | DeviceFrame, model: ServedModel, found: Found) -> None:
+        self._observers.capturer.put(model, jpeg_of(pixels_in(image), _CAPTURE_QUALITY), found)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from trtserve.detection.image.sources import DeviceFrame, pixels_in
 from trtserve.detection.results import Pixels
 
 _LONGEST_STEP_BACK = 1.0
@@ -13,11 +14,16 @@ _ROUNDING = 0.002
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """`number` counts every decoded frame from 1, and `time` is in seconds since the first. `pixels` are upright."""
+    """`number` counts every decoded frame from 1, and `time` is in seconds since the first. `image` is upright."""
 
     number: int
     time: float
-    pixels: Pixels
+    image: Pixels | DeviceFrame
+
+    @property
+    def pixels(self) -> Pixels:
+        """A frame on the GPU is fetched each time."""
+        return pixels_in(self.image)
 
 
 class Clock:

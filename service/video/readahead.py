@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
+from trtserve.detection.image.sources import size_of
 from trtserve.service.video.frames import Frame
 
 _MOST_FRAMES = 32
@@ -57,7 +58,8 @@ class ReadAhead:
 
     def _put(self, frame: Frame) -> bool:
         """Whether more frames are wanted."""
-        room = min(_MOST_LIVE_FRAMES if self._live else _MOST_FRAMES, max(1, _MOST_BYTES // frame.pixels.nbytes))
+        width, height = size_of(frame.image)
+        room = min(_MOST_LIVE_FRAMES if self._live else _MOST_FRAMES, max(1, _MOST_BYTES // (3 * width * height)))
         with self._changed:
             while self._live and len(self._waiting) >= room:
                 self._waiting.popleft()

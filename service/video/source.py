@@ -2,18 +2,23 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import av
+from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 
 from trtserve.detection.errors import InvalidError, TooLargeError, TrtserveError, UnavailableError
 from trtserve.service.video.addresses import NETWORK_SCHEMES, scheme_of, shown
-from trtserve.service.video.conversion import RgbConverter
+from trtserve.service.video.conversion import FrameConverter
 from trtserve.service.video.frames import Clock, Frame, Sampler
 from trtserve.service.video.pace import Pace
+
+if TYPE_CHECKING:
+    from trtserve.engines.runtime.cuda.surfaces import Surfaces
 
 _USUAL_RATE = 25
 _END_TOLERANCE = 0.5
@@ -26,6 +31,8 @@ _HTTP_ONLY = {
     "format_whitelist": "mpjpeg,mjpeg,jpeg_pipe,hls,mpegts,mov,matroska,avi,flv,h264,hevc,aac",
 }
 _RTSP_ONLY = {"protocol_whitelist": "tcp,tls,rtp,udp", "format_whitelist": "rtsp,mpegts"}
+_OUR_CONTEXT: dict[str, object] = {"current_ctx": "1", "primary_ctx": "0"}
+"""FFmpeg refuses to open the primary context itself once TensorRT uses it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +48,8 @@ class SourceOptions:
     """A live source that is decoded too slowly skips packets, and any whose packets give no frames is given up."""
     name: str | None = None
     """What messages call it, in place of its address."""
+    gpu: int | None = None
+    """The card whose NVDEC decodes it, and keeps its frames. The CPU decodes what that cannot."""
 
 
 class VideoSource:
@@ -50,6 +59,7 @@ class VideoSource:
         self._options = options or SourceOptions()
         self.name = self._options.name or shown(address)
         self._scheme = scheme_of(address)
+        self._surfaces = _surfaces_on(self._options.gpu)
         self._container = self._open(address)
         try:
             self._stream = self._video_stream()
@@ -79,7 +89,7 @@ class VideoSource:
         """Up to `fps` frames a second. A URL that stops answering raises `UnavailableError`."""
         clock = Clock(self.rate)
         sampler = Sampler(fps)
-        converter = RgbConverter()
+        converter = FrameConverter(self._surfaces)
         for packet in self._timely_packets(fps) if self._options.keep_up else self._packets():
             self.received = time.monotonic()
             for frame in self._decode(packet):
@@ -87,7 +97,7 @@ class VideoSource:
                 self.decoded += 1
                 seconds = clock.time_of(self.received if self._unstamped else frame.time)
                 if sampler.wants(seconds):
-                    yield Frame(self.decoded, seconds, converter.pixels(frame))
+                    yield Frame(self.decoded, seconds, converter.image(frame))
         if not self.decoded:
             raise InvalidError(f"No frame of {self.name} could be decoded. It is damaged, or its frames are too large.")
 
@@ -113,9 +123,12 @@ class VideoSource:
         else:
             target = self._scheme + address[len(self._scheme) :]
         timeout = None if self._scheme is None else self._options.timeout
+        gpu = self._options.gpu
+        nvdec = None if gpu is None else HWAccel("cuda", str(gpu), options=_OUR_CONTEXT, is_hw_owned=True)
         start = time.monotonic()
         try:
-            return av.open(target, options=options, timeout=timeout, metadata_errors="replace")
+            with self._surfaces.gpu.current() if self._surfaces else nullcontext():
+                return av.open(target, options=options, timeout=timeout, metadata_errors="replace", hwaccel=nvdec)
         except av.FFmpegError as error:
             failure = self._open_error(error, time.monotonic() - start)
         # Raised out here, it has no link to PyAV's error, which holds the whole URL.
@@ -220,6 +233,14 @@ class VideoSource:
                 f"The frames of {self.name} have {width} x {height} pixels, and the limit is "
                 f"{self._options.max_pixels:,}. Use a smaller stream, or scale the video down."
             )
+
+
+def _surfaces_on(gpu: int | None) -> "Surfaces | None":
+    if gpu is None:
+        return None
+    from trtserve.engines.runtime.cuda.surfaces import surfaces_on
+
+    return surfaces_on(gpu)
 
 
 def _stamp_of(packet: "av.Packet[av.VideoStream]") -> float | None:

@@ -5,13 +5,13 @@ from time import monotonic
 
 from trtserve.detection.errors import TooLargeError, TrtserveError
 from trtserve.detection.image.pictures import Picture, picture_from_header
-from trtserve.service.ipc.wire import FAILED, LIVE, LOW, SKIPPED, STALE, unpack_failure, unpack_found
+from trtserve.service.ipc.wire import FAILED, LIVE, LOW, SKIPPED, STALE, unpack_failure, unpack_found, unpack_tiles
 from trtserve.service.metrics.catalog import STAGE_SECONDS
 from trtserve.service.settings import Settings, past_limit
 from trtserve.service.worker.admission import Admission, Ticket
 from trtserve.service.worker.answers import Found
 from trtserve.service.worker.decoding import Decoders
-from trtserve.service.worker.links import Runners
+from trtserve.service.worker.links import Reply, Runners
 from trtserve.service.worker.targets import Target
 
 Outcome = Found | TrtserveError | None
@@ -49,6 +49,31 @@ class Dispatcher:
                 picture, decode_seconds = await self._decode(target, data, ticket)
         except TrtserveError as error:
             return with_status(error.status, str(error))
+        reply = await self._ask(target, picture, options, ticket)
+        if not isinstance(reply, tuple):
+            return reply
+        outcome, payload, times = reply
+        if ticket.images > 1:
+            ticket.worked += decode_seconds + times.decode + times.preprocess + times.inference + times.nms
+        detections = unpack_found(outcome, payload)
+        queued = times.started - began - decode_seconds
+        seconds = (queued, decode_seconds or times.decode, times.preprocess, times.inference, times.nms)
+        return Found(picture.width, picture.height, detections, seconds)
+
+    async def run_tiles(self, target: Target, jpeg: Picture, options: bytes, ticket: Ticket) -> list[Outcome]:
+        """The runner decodes it and cuts the tiles. The list is empty if it leaves the JPEG to the CPU."""
+        began = monotonic()
+        reply = await self._ask(target, jpeg, options, ticket)
+        if not isinstance(reply, tuple):
+            return [reply]
+        _, payload, times = reply
+        ticket.worked += times.decode + times.preprocess + times.inference + times.nms
+        seconds = (times.started - began, times.decode, times.preprocess, times.inference, times.nms)
+        return [Found(jpeg.width, jpeg.height, detections, seconds) for detections in unpack_tiles(payload)]
+
+    async def _ask(
+        self, target: Target, picture: Picture, options: bytes, ticket: Ticket
+    ) -> Reply | TrtserveError | None:
         model = target.model
         link = self._runners.choose(model.name, model.engine)
         if link is None:
@@ -56,17 +81,12 @@ class Dispatcher:
         reply = await link.ask(model.key ^ self._priority, picture, options)
         if reply is None:
             return self.admission.no_memory(ticket, len(picture.data))
-        outcome, payload, times = reply
+        outcome, payload, _ = reply
         if outcome in (STALE, SKIPPED):
             return None
         if outcome == FAILED:
             return with_status(*unpack_failure(payload))
-        if ticket.images > 1:
-            ticket.worked += decode_seconds + times.decode + times.preprocess + times.inference + times.nms
-        detections = unpack_found(outcome, payload)
-        queued = times.started - began - decode_seconds
-        seconds = (queued, decode_seconds or times.decode, times.preprocess, times.inference, times.nms)
-        return Found(picture.width, picture.height, detections, seconds)
+        return reply
 
     async def _decode(self, target: Target, data: bytes, ticket: Ticket) -> tuple[Picture, float]:
         low = self.low
@@ -96,6 +116,12 @@ class LowDispatcher(Dispatcher):
         if outcome is not None:
             self.admission.renew(ticket)
         return outcome
+
+    async def run_tiles(self, target: Target, jpeg: Picture, options: bytes, ticket: Ticket) -> list[Outcome]:
+        outcomes = await super().run_tiles(target, jpeg, options, ticket)
+        if any(outcomes):
+            self.admission.renew(ticket)
+        return outcomes
 
 
 def with_status(status: int, message: str) -> TrtserveError:

@@ -7,6 +7,7 @@ from time import monotonic
 
 from trtserve.detection.errors import TooLargeError, TrtserveError
 from trtserve.detection.image.decoding import decode_image
+from trtserve.detection.image.pictures import picture_from_header
 from trtserve.detection.results import Options, Pixels
 from trtserve.detection.slicing.cutting import cut
 from trtserve.detection.slicing.merging import merge
@@ -24,6 +25,8 @@ _DECODED = 2
 """Pictures that are held at their full size. One is decoded while the other's tiles run."""
 _IN_FLIGHT = 16
 """Bounds the shared memory that tiles take, and how many of them another request can find ahead of it."""
+_Cutting = tuple[list[Tile], list[Outcome], float]
+"""The tiles, what came of each, and the seconds that the CPU took to decode."""
 
 
 class Slicer:
@@ -65,13 +68,8 @@ class Slicer:
             self._dispatcher.admission.add_pixels(ticket, area)
             async with self._decoded:
                 waited = monotonic() - began
-                pixels = await self._decode(target, data, area, ticket)
-                decode_seconds = monotonic() - began - waited
-                height, width = pixels.shape[:2]
-                tiles = plan_tiles(width, height, options)
-                run = partial(self._tile, target, pixels, pack_options(options), ticket)
-                outcomes = await asyncio.gather(*map(run, tiles))
-                del pixels, run
+                cutting = await self._cut_on_gpu(target, data, options, ticket)
+                tiles, outcomes, cpu_seconds = cutting or await self._cut_on_cpu(target, data, area, options, ticket)
         except TrtserveError as error:
             return with_status(error.status, str(error))
         found = []
@@ -82,9 +80,26 @@ class Slicer:
         merging = partial(merge, tiles, [each.detections for each in found], options)
         detections = await self._decoders.run(merging, low=self._dispatcher.low)
         # Tiles that shared a batch have the same times.
-        _, preprocess, inference, nms = map(sum, zip(*{each.seconds[DECODE:] for each in found}, strict=True))
+        decode, preprocess, inference, nms = map(sum, zip(*{each.seconds[DECODE:] for each in found}, strict=True))
         queued = waited + min(each.seconds[QUEUE] for each in found)
-        return Found(width, height, detections, (queued, decode_seconds, preprocess, inference, nms))
+        whole = tiles[0]
+        return Found(whole.right, whole.bottom, detections, (queued, cpu_seconds or decode, preprocess, inference, nms))
+
+    async def _cut_on_gpu(self, target: Target, data: bytes, options: Options, ticket: Ticket) -> _Cutting | None:
+        jpeg = picture_from_header(data, self._settings.max_image_pixels) if target.decodes_jpeg else None
+        if jpeg is None:
+            return None
+        outcomes = await self._dispatcher.run_tiles(target, jpeg, pack_options(options, sliced=True), ticket)
+        return (plan_tiles(jpeg.width, jpeg.height, options), outcomes, 0) if outcomes else None
+
+    async def _cut_on_cpu(self, target: Target, data: bytes, area: int, options: Options, ticket: Ticket) -> _Cutting:
+        began = monotonic()
+        pixels = await self._decode(target, data, area, ticket)
+        seconds = monotonic() - began
+        height, width = pixels.shape[:2]
+        tiles = plan_tiles(width, height, options)
+        run = partial(self._tile, target, pixels, pack_options(options), ticket)
+        return tiles, await asyncio.gather(*map(run, tiles)), seconds
 
     async def _decode(self, target: Target, data: bytes, area: int, ticket: Ticket) -> Pixels:
         decoding = partial(decode_image, data, self._settings.max_image_pixels)

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import trtserve
 from trtserve.detection.image.letterbox import place
 from trtserve.engines.runtime.backends import open_backend, select_backend
 from trtserve.engines.runtime.cuda.tensors import DeviceTensor
+from trtserve.service.demo import DETECTOR
 from trtserve.service.settings import Settings
 
 
@@ -69,3 +71,10 @@ def backend():
     opened = open_backend("tensorrt", jpeg=Settings.read().jpeg_decoder)
     yield opened
     opened.close()
+
+
+@pytest.fixture(scope="session")
+def gpu_store(made_once):
+    """The folder of a store whose model `demo` is the demo detector in FP16. Tests must not change it."""
+    options = {"backend": "tensorrt", "precision": "fp16", "optimization_level": 0, "max_batch": 8}
+    return made_once("gpu", lambda folder: trtserve.build(DETECTOR, name="demo", store=folder, **options))

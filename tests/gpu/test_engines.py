@@ -1,5 +1,6 @@
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import astuple, replace
 from functools import cache
 from threading import Event
@@ -11,6 +12,8 @@ import pytest
 from PIL import Image
 
 from tests.compilable import all_in_int8, compilable
+from tests.engines.graph.test_rows import as_rows
+from tests.engines.test_preprocessing import MEAN, STD, trained_on
 from tests.image_forms import encode
 from trtserve.calibration.graph.network import attribute
 from trtserve.calibration.graph.sessions import Session
@@ -21,8 +24,11 @@ from trtserve.detection.results import Options
 from trtserve.detection.truth.scoring import Truth, score
 from trtserve.engines.check.batches import batch_fault
 from trtserve.engines.graph.lowering import lower
+from trtserve.engines.graph.preprocessing import with_normalisation
+from trtserve.engines.runtime.backends import open_backend
 from trtserve.engines.runtime.cpu import CpuBackend
 from trtserve.engines.runtime.ladder import batch_ladder
+from trtserve.engines.runtime.memory import CONTEXT_BYTES, NoRoomError
 from trtserve.engines.runtime.protocol import PlanOptions, ReplicatedEngine
 from trtserve.engines.trt.builder import plan_for_tracing
 from trtserve.engines.trt.concessions import Concessions
@@ -82,6 +88,63 @@ def test_each_layout_gives_the_cpus_best_box(built, load, name):
     assert_gives_the_cpus_best_box(load(plan, spec), graph, spec, slack=0.02)
 
 
+def test_rows_for_each_cell_go_through_nms(backend, load):
+    graph, spec = compilable(as_rows("head_kept"), "fp32", None)
+    assert spec.head.coding == "rows" and not spec.head.nms_free
+    engine = load(backend.compile(graph, spec, PlanOptions("fp32", 2, 0), lambda _: None), spec)
+    pictures = [picture_from_pixels(draw_scene(0).pixels, spec)]
+    for options in ([Options(conf=0.001, iou=0.3)], [Options(conf=0.001, iou=1, max_det=1000)]):
+        (found,) = engine.detect(pictures, options).results
+        (expected,) = CpuBackend().load(graph.SerializeToString(), spec).detect(pictures, options).results
+        assert len(found.rows) == len(expected.rows) > 0
+    assert_gives_the_cpus_best_box(engine, graph, spec, slack=0.002)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_model_with_a_mean_finds_what_the_cpu_finds(backend, load, tmp_path, precision):
+    model = onnx.load(trained_on(tmp_path / "a.onnx", MEAN, STD))
+    graph, spec = compilable(with_normalisation(model, MEAN, STD), precision, tmp_path / "photos")
+    engine = load(backend.compile(graph, spec, PlanOptions(precision, 8, 0), lambda _: None), spec)
+    pictures = mixed_pictures(spec, 8)
+    expected = CpuBackend().load(graph.SerializeToString(), spec).detect(pictures, [Options(conf=0.5)] * 8)
+    found = engine.detect(pictures, [Options(conf=0.1)] * 8)
+    assert score(found.results, [Truth(each.boxes, each.class_ids) for each in expected.results]).map50 > 0.97
+
+
+def test_engines_that_share_workspaces_keep_their_own_answers(built, load):
+    engines = []
+    for name, precision in (("demo", "int8"), ("demo", "fp16"), ("yolov5", "fp16")):
+        _, spec, plan, _ = built(name, precision)
+        engine, pictures = load(plan, spec), mixed_pictures(spec, 3)
+        engines.append((engine, pictures, engine.detect(pictures, OPTIONS[:3]).results))
+
+    def check(turn):
+        engine, pictures, expected = engines[turn % len(engines)]
+        for ours, theirs in zip(engine.detect(pictures, OPTIONS[:3]).results, expected, strict=True):
+            np.testing.assert_array_equal(ours.rows, theirs.rows)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, range(300)))
+
+
+def test_under_a_cap_a_swap_still_fits_and_what_cannot_fit_is_refused(built):
+    from trtserve.engines.runtime.cuda.pool import POOL_BYTES
+
+    _, spec, plan, _ = built("demo", "int8")
+    with (
+        closing(open_backend("tensorrt", max_gpu_bytes=CONTEXT_BYTES + POOL_BYTES + 10**6)) as tiny,
+        pytest.raises(NoRoomError, match="TRTSERVE_MAX_GPU_BYTES"),
+    ):
+        tiny.load(plan.data, spec)
+    with (
+        closing(open_backend("tensorrt", max_gpu_bytes=CONTEXT_BYTES + 3 * POOL_BYTES)) as small,
+        closing(small.load(plan.data, spec)) as old,
+        closing(small.load(plan.data, spec)) as new,
+    ):
+        assert small.lanes == 1 and new.replicas == old.replicas
+        assert batch_fault(new, spec, scene_files()) is None
+
+
 def assert_gives_the_cpus_best_box(engine, graph, spec, slack):
     pictures = [picture_from_pixels(draw_scene(seed).pixels, spec) for seed in range(min(3, engine.max_batch))]
     options = [Options(conf=0.001, iou=1, max_det=1000)] * len(pictures)
@@ -121,21 +184,21 @@ def scene_files():
     ("name", "precision"),
     [("demo", "fp32"), ("demo", "fp16"), ("demo", "int8"), ("yolov5", "fp16"), ("yolox", "fp16"), ("end2end", "fp16")],
 )
-def test_every_captured_graph_gives_the_same_answers(backend, built, load, name, precision):
+def test_every_captured_graph_gives_the_same_answers(built, load, name, precision):
     _, spec, plan, _ = built(name, precision)
     engine = load(plan, spec)
-    assert isinstance(engine, ReplicatedEngine) and engine.replicas == backend.lanes
+    assert isinstance(engine, ReplicatedEngine) and engine.replicas > 1
     assert batch_fault(engine, spec, scene_files()) is None
 
 
-def test_one_wrong_graph_on_one_lane_is_found(backend, built, load):
+def test_one_wrong_graph_on_one_lane_is_found(built, load):
     _, spec, plan, _ = built("demo", "int8")
     engine = load(plan, spec)
     # The graph for 17 and 18 images now runs only 16, which leaves the last two places without an answer.
     graphs, ladder = engine._replicas[-1]._graphs, batch_ladder(MAX_BATCH)
     graphs[ladder.index(18)] = graphs[ladder.index(16)]
     fault = batch_fault(engine, spec, scene_files())
-    assert f"In a batch of 18 on lane {backend.lanes}, the known image in place 17 " in fault
+    assert f"In a batch of 18 on lane {engine.replicas}, the known image in place 17 " in fault
 
 
 def test_checking_every_graph_disturbs_no_engine_that_serves(backend, built, load):

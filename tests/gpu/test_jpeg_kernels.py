@@ -24,7 +24,7 @@ POISON = 77
 @pytest.fixture
 def decode(gpu):
     """Gives a file's three planes, or None if it is doubted. `rows` is the height that the letterbox will have."""
-    from trtserve.engines.runtime.cuda.jpeg import CudaJpegDecoder
+    from trtserve.engines.runtime.cuda.jpeg import CudaJpegDecoder, room_bytes
 
     decoder = CudaJpegDecoder(gpu.resources, gpu.architecture, gpu.stream, 1)
 
@@ -36,7 +36,7 @@ def decode(gpu):
             file, file_address = gpu.device.pinned_memory(resources, len(data))
             file[:] = np.frombuffer(data, np.uint8)
             size = planes[0].size
-            y = gpu.device.device_memory(resources, 3 * size + decoder.room_bytes(size, len(data)), gpu.stream)
+            y = gpu.device.device_memory(resources, 3 * size + room_bytes(size, len(data)), gpu.stream)
             gpu.device.upload(y, planes, gpu.stream)
             placement = Placement(picture.width, picture.height, 0, 0, picture.width, rows or picture.height)
             decoder.enqueue([picture], [file_address], [(y, y + size, y + 2 * size, pitch, pitch)], [placement])

@@ -81,7 +81,7 @@ def test_without_a_decoder_every_jpeg_is_left_to_the_cpu(run):
 
 def test_a_batch_larger_than_the_pool_goes_in_parts(run):
     spec = spec_of(320, 192)
-    sizes = [(4032, 3024)] * 4 + [(7680, 4320), (640, 480)]
+    sizes = [(4032, 3024)] * 6 + [(7680, 4320), (640, 480)]
     files = {n: encode(Image.fromarray(draw_scene(n).pixels).resize(size), "JPEG") for n, size in enumerate(sizes)}
     found, undecoded = run([picture_from_file(data, spec, keep_jpeg=True) for data in files.values()], spec)
     assert_like_the_cpu_decoder(found, files, spec)

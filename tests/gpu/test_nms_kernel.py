@@ -190,9 +190,13 @@ def test_an_nms_free_head_drops_its_twins_in_int8(gpu):
     assert_close(gpu, head, {"out": rows})
 
 
-def test_finished_rows(gpu):
+@pytest.mark.parametrize("nms_free", [True, False], ids=["finished", "one for each cell"])
+def test_rows_of_a_best_score_and_a_class(gpu, nms_free):
     level = Level(box=Channels(output="out"), scores=Channels(output="out", first=4), rows=1, columns=300)
-    head = Head(coding="rows", classes=3, levels=(level,), channels_last=True, nms_free=True)
-    rows = random_output(10, len(MIXED), 300, 2, power=1).transpose(0, 2, 1)
+    head = Head(coding="rows", classes=3, levels=(level,), channels_last=True, nms_free=nms_free)
+    rows = random_output(10, len(MIXED), 300, 2, spread=200, power=1).transpose(0, 2, 1)
+    rows[..., 2:4] += rows[..., :2]
     rows[..., 5] = np.floor(rows[..., 5] * 3)
+    (loose, strict) = reference(head, {"out": rows[[0, 0]]}, [Options(iou=1), Options(iou=0.3)])
+    assert (len(strict.rows) == len(loose.rows)) == nms_free
     assert_close(gpu, head, {"out": rows})

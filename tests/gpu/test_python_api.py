@@ -11,15 +11,17 @@ import pytest
 from PIL import Image
 
 import trtserve
+from tests.cameras import moving_scene, write_clip
 from trtserve.detection.image.decoding import decode_image
+from trtserve.detection.image.sources import DeviceFrame
 from trtserve.detection.truth.scoring import Truth, score
+from trtserve.engines.report import read_report
+from trtserve.engines.store import Store
 from trtserve.service.backfill.pipeline import MANY_PHOTOS
-from trtserve.service.demo import DETECTOR
 from trtserve.service.demo.scenes import write_scenes
 
 pytestmark = pytest.mark.gpu
 
-BUILD = {"backend": "tensorrt", "precision": "fp16", "optimization_level": 0, "max_batch": 8}
 SCENES = 20
 
 
@@ -35,13 +37,14 @@ def photos(folder):
 
 
 @pytest.fixture(scope="module")
-def report(folder):
-    return trtserve.build(DETECTOR, name="demo", store=folder / "store", **BUILD)
+def report(gpu_store):
+    store = Store(gpu_store)
+    return read_report(store, store.model("demo").engine)
 
 
 @pytest.fixture(scope="module")
-def model(report, folder):
-    with trtserve.load("demo", store=folder / "store", backend=BUILD["backend"]) as loaded:
+def model(gpu_store):
+    with trtserve.load("demo", store=gpu_store, backend="tensorrt") as loaded:
         yield loaded
 
 
@@ -60,7 +63,7 @@ def assert_agree(results, expected):
 
 
 def test_a_built_engine_answers_one_photo_and_a_list_of_several_batches(report, model, photos, expected):
-    assert (report.backend, model.backend, model.engine) == (BUILD["backend"], BUILD["backend"], report.engine)
+    assert (report.backend, model.backend, model.engine) == ("tensorrt", "tensorrt", report.engine)
     assert_agree([model.detect(photo) for photo in photos], expected)
     assert_agree(model.detect(photos * 3), expected * 3)
 
@@ -78,6 +81,23 @@ def test_arrays_and_files_share_a_batch_with_a_bad_one(model, photos, expected):
     assert_agree(results, expected)
 
 
+def test_jpegs_are_sliced_as_their_pixels_are(model, photos):
+    pixels = [decode_image(photo.read_bytes()) for photo in photos]
+    assert_agree(model.detect(photos, slice=160), model.detect(pixels, slice=160, conf=0.5))
+
+
+@pytest.mark.parametrize("options", [{}, {"slice": 320}], ids=["whole", "sliced"])
+def test_a_video_stays_on_the_gpu_and_gives_the_cpus_boxes(model, demo_store, tmp_path, options):
+    clip = write_clip(tmp_path / "a.mp4", [pixels[:300, :400] for pixels in moving_scene(40, step=2)])
+    with trtserve.load("demo", store=demo_store.root, backend="cpu") as reference:
+        expected = list(reference.track(clip, conf=0.5, **options))
+    results = list(model.track(clip, **options))
+    assert_agree(results, expected)
+    first, *_, last = results
+    assert isinstance(last._source, DeviceFrame) and not isinstance(first._source, DeviceFrame)
+    assert first.plot().size == last.plot().size == (400, 300)
+
+
 def test_threads_share_the_model(model, photos, expected):
     def turned(items, by):
         return items[by:] + items[:by]
@@ -87,13 +107,13 @@ def test_threads_share_the_model(model, photos, expected):
             assert_agree(results, turned(expected, by))
 
 
-def test_a_model_that_is_never_closed_ends_with_its_process(report, folder, photos):
+def test_a_model_that_is_never_closed_ends_with_its_process(report, gpu_store, photos):
     program = "import sys, trtserve; m = trtserve.load('demo', store=sys.argv[1]); print(m.detect(sys.argv[2]).engine)"
-    command = [sys.executable, "-c", program, folder / "store", photos[0]]
+    command = [sys.executable, "-c", program, gpu_store, photos[0]]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).split()[-1] == report.engine
 
 
-def test_a_backfill_through_helpers_keeps_each_photos_answer(report, folder, photos, expected):
+def test_a_backfill_through_helpers_keeps_each_photos_answer(report, gpu_store, folder, photos, expected):
     count, links = 4 * MANY_PHOTOS, folder / "links"
     links.mkdir()
     for index in range(count):
@@ -102,7 +122,7 @@ def test_a_backfill_through_helpers_keeps_each_photos_answer(report, folder, pho
         else:
             Image.fromarray(decode_image(photos[index % SCENES].read_bytes())).save(links / f"{index:04}.png")
     (links / "0500-cut.jpg").write_bytes(photos[0].read_bytes()[:2000])
-    options = ("--store", folder / "store", "--backend", BUILD["backend"], "--output", folder / "out.jsonl")
+    options = ("--store", gpu_store, "--backend", "tensorrt", "--output", folder / "out.jsonl")
     command = [sys.executable, "-m", "trtserve", "detect", "demo", links, *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert done.returncode == 1 and f"1 of {count + 1} images" in done.stderr, done.stderr

@@ -11,7 +11,7 @@ KERNELS = "regex=^(audit|index_blocks|decode_blocks|filter|suppress|write_shapes
 FILES = ("nms_kernel", "shape_kernels", "letterbox_kernel", "jpeg_kernels", "damaged_jpegs")
 # One case per path through the kernels: racecheck is some hundred times slower than a plain run.
 CASES = (
-    "(crowd and 25200) or (random and 1000) or hwc8 or places or finished or grey_level or every_image_form"
+    "(crowd and 25200) or (random and 1000) or hwc8 or places or best_score or grey_level or every_image_form"
     " or damaged_headers or fuzzed or rounds or whole_photo"
 )
 

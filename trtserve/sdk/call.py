@@ -69,6 +69,9 @@ class Call:
 class BlockingDetector(ABC):
     """A context manager with the `detect` and `track` calls."""
 
+    gpu: int | None = None
+    """The card on which it runs in this process, which then decodes its videos."""
+
     @overload
     def detect(  # type: ignore[overload-overlap]  # A str is also an iterable of str.
         self,
@@ -133,7 +136,7 @@ class BlockingDetector(ABC):
         # `classes` may be an iterator, and every batch needs it.
         thresholds = cast(DetectOptions, Call.read([], False, False, options).query)
         regions = Regions.from_points(lines or {}, zones or {})
-        with closing(VideoRun(os.fspath(source), VideoOptions(fps, True, track_conf, regions))) as video:
+        with closing(VideoRun(os.fspath(source), VideoOptions(fps, True, track_conf, regions), self.gpu)) as video:
             yield from video.results(self, thresholds)
             for note in video.notes():
                 warnings.warn(note, stacklevel=2)

@@ -12,10 +12,10 @@ from PIL import Image
 
 from trtserve.detection.errors import BadImageError, NotAnImageError, TrtserveError
 from trtserve.detection.image.decoding import MAX_PIXELS, check_size, decode_image, upright_pixels
-from trtserve.detection.image.sources import Source, read_image
+from trtserve.detection.image.sources import DeviceFrame, Source, pixels_in, read_image
 from trtserve.detection.results import Pixels
 
-ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
+ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any] | DeviceFrame
 
 _ONE_IMAGE = (str, bytes, bytearray, memoryview, np.ndarray, io.IOBase)
 """These can be iterated, but are not lists of images."""
@@ -34,6 +34,8 @@ def source_of(image: object, bgr: bool = False) -> Source:
         return Path(image).expanduser().absolute()
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
+    if isinstance(image, DeviceFrame):
+        return image
     if isinstance(image, Image.Image):
         return _checked(_from_pillow(image))
     if isinstance(image, np.ndarray):
@@ -43,18 +45,19 @@ def source_of(image: object, bgr: bool = False) -> Source:
 
 def pixels_of(source: Source) -> Pixels:
     """Upright RGB."""
-    return source if isinstance(source, np.ndarray) else decode_image(read_image(source))
+    return decode_image(read_image(source)) if isinstance(source, Path | bytes) else pixels_in(source)
 
 
 def file_of(source: Source) -> bytes:
     """An image file for a server. Pixels go as BMP, which is lossless and costs little more than a copy."""
-    if not isinstance(source, np.ndarray):
+    if isinstance(source, Path | bytes):
         return read_image(source)
+    pixels = pixels_in(source)
     file = io.BytesIO()
-    if source.nbytes <= _LARGEST_BMP:
-        Image.fromarray(source).save(file, "BMP")
+    if pixels.nbytes <= _LARGEST_BMP:
+        Image.fromarray(pixels).save(file, "BMP")
     else:
-        Image.fromarray(source).save(file, "PNG", compress_level=1)
+        Image.fromarray(pixels).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 

@@ -59,6 +59,7 @@ class LoadedModel(BlockingDetector):
 
     def __init__(self, model: ServedModel, backend: Backend, detector: LocalDetector, resources: ExitStack) -> None:
         self.name, self.engine, self.backend = model.name, model.engine, backend.name
+        self.gpu = 0 if backend.name == "tensorrt" else None
         self.task = model.spec.task
         self.labels = model.spec.labels
         """The model's class names, by id."""

@@ -1,6 +1,8 @@
 """Runs a video through a loaded model or a client, for `track` and for the command line."""
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,8 @@ from trtserve.service.video.regions import Regions
 if TYPE_CHECKING:
     from trtserve.sdk.call import BlockingDetector, DetectOptions
     from trtserve.service.video.analysis import Analysis
+
+_FRAMES_ON_GPU = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,23 +36,31 @@ class VideoOptions:
 
 
 class VideoRun:
-    """One open video. Read its `results` once."""
+    """One open video. Read its `results` once, with a model that runs on `gpu` if one is given."""
 
-    def __init__(self, address: str, options: VideoOptions) -> None:
+    def __init__(self, address: str, options: VideoOptions, gpu: int | None = None) -> None:
         require_extra()
-        from trtserve.service.video.source import VideoSource
+        from trtserve.service.video.source import SourceOptions, VideoSource
 
         self._options = options
         self._resources = ExitStack()
         self._reader: ReadAhead | None = None
-        self.source = self._resources.enter_context(closing(VideoSource(address)))
+        self.source = self._resources.enter_context(closing(VideoSource(address, SourceOptions(gpu=gpu))))
         self.rate = min(self.source.rate, options.fps or math.inf)
 
     def close(self) -> None:
         self._resources.close()
 
     def results(self, model: "BlockingDetector", thresholds: "DetectOptions") -> Iterator[Result]:
-        """One for each frame, in order."""
+        """One for each frame, in order. A result that is kept has its frame moved to the host, off the GPU."""
+        recent: deque[weakref.ref[Result]] = deque()
+        for result in self._results(model, thresholds):
+            yield result
+            recent.append(weakref.ref(result))
+            if len(recent) > _FRAMES_ON_GPU and (kept := recent.popleft()()) is not None:
+                kept.fetch_image()
+
+    def _results(self, model: "BlockingDetector", thresholds: "DetectOptions") -> Iterator[Result]:
         from trtserve.service.video.analysis import Analysis, engine_conf
 
         if not self._options.track:
@@ -77,7 +89,7 @@ class VideoRun:
         frames = self.source.frames(self._options.fps)
         self._reader = self._resources.enter_context(closing(ReadAhead(frames, live=self.source.live)))
         for batch in self._reader.batches():
-            results = model.detect([frame.pixels for frame in batch], **thresholds)
+            results = model.detect([frame.image for frame in batch], **thresholds)
             for frame, result in zip(batch, results, strict=True):
                 yield replace(result, frame=frame.number, time=frame.time)
 

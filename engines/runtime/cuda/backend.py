@@ -1,6 +1,5 @@
 """The TensorRT back end: one GPU and its lanes."""
 
-import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from queue import LifoQueue
@@ -16,8 +15,11 @@ from trtserve.detection.spec import ModelSpec
 from trtserve.engines.runtime.cuda import device, nvjpeg
 from trtserve.engines.runtime.cuda.context import TensorRtContext
 from trtserve.engines.runtime.cuda.engine import GpuEngine, Lane
+from trtserve.engines.runtime.cuda.pool import POOL_BYTES
 from trtserve.engines.runtime.cuda.shared_files import SharedFiles
+from trtserve.engines.runtime.cuda.workspaces import Workspaces
 from trtserve.engines.runtime.decoders import JpegChoice
+from trtserve.engines.runtime.memory import MemoryBudget
 from trtserve.engines.runtime.protocol import BackendName, Plan, PlanOptions, Precision, Progress
 from trtserve.engines.trt.builder import plan_for_serving, plan_for_tracing
 
@@ -27,12 +29,18 @@ if TYPE_CHECKING:
 _LANES = 5
 """While two batches decode and one infers, the others are being gathered or answered."""
 _LANES_WITH_CPU_DECODING = 2
+_WORKSPACES = 2
+"""One batch runs while the other is read and the next is launched."""
+_LANES_SHARE = 0.4
+"""Of the GPU memory that there is room for. The rest is for engines."""
 
 
 class GpuBackend:
     name: BackendName = "tensorrt"
 
-    def __init__(self, index: int = 0, lanes: int | None = None, jpeg: JpegChoice = "auto") -> None:
+    def __init__(
+        self, index: int = 0, lanes: int | None = None, jpeg: JpegChoice = "auto", max_bytes: int | None = None
+    ) -> None:
         self._gpu = gpu = device.Device(index)
         self.description = f"{gpu.name}, TensorRT {trt.__version__}"
         self.target = f"{gpu.name} sm_{gpu.architecture} TensorRT {trt.__version__}"
@@ -43,11 +51,15 @@ class GpuBackend:
                     f"TRTSERVE_JPEG is hardware, but nvJPEG is missing or the {gpu.name} has no JPEG engine. "
                     "Set it to auto."
                 )
-            self.decodes_jpeg = engines is not None or jpeg == "cuda"
-            self.lanes = lanes or (_LANES if self.decodes_jpeg else _LANES_WITH_CPU_DECODING)
+            self.decodes_jpeg = jpeg != "cpu"
+            budget = MemoryBudget(max_bytes, device.free_bytes)
+            affordable = max(1, int(_LANES_SHARE * budget.room() / POOL_BYTES))
+            self.lanes = lanes or min(_LANES if self.decodes_jpeg else _LANES_WITH_CPU_DECODING, affordable)
+            budget.claim(resources, self.lanes * POOL_BYTES)
+            self._workspaces = Workspaces(min(self.lanes, _WORKSPACES), budget)
             self._lanes: LifoQueue[Lane] = LifoQueue(self.lanes)
             for number in range(self.lanes):
-                self._lanes.put(Lane(resources, number, gpu.architecture, engines, cuda_jpeg=jpeg == "cuda"))
+                self._lanes.put(Lane(resources, number, gpu.architecture, engines, cuda_jpeg=jpeg in ("auto", "cuda")))
             self._resources = resources.pop_all()
 
     def compile(self, graph: "onnx.ModelProto", spec: ModelSpec, options: PlanOptions, progress: Progress) -> Plan:
@@ -55,10 +67,10 @@ class GpuBackend:
             return plan_for_serving(trt, graph, spec, options, progress)
 
     def load(self, plan: bytes, spec: ModelSpec) -> GpuEngine:
-        return GpuEngine(self._gpu, self._lanes, plan, spec)
+        return GpuEngine(self._gpu, self._lanes, plan, spec, self._workspaces)
 
     def map_files(self, descriptor: int) -> memoryview:
-        return memoryview(SharedFiles(self._gpu, descriptor) if self.decodes_jpeg else mmap.mmap(descriptor, 0))
+        return memoryview(SharedFiles(self._gpu, descriptor))
 
     def trace(
         self, graph: "onnx.ModelProto", precision: Precision, inputs: Iterable[Floats]

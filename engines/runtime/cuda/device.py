@@ -31,12 +31,17 @@ class Device:
             self._context = card.retain_primary_context()
         except pycuda.Error as error:
             raise DeviceError(f"GPU {index} cannot be opened: {error}. Run `trtserve doctor`.") from error
+        self._index = index
         self.name: str = card.name()
         major, minor = card.compute_capability()
         self.architecture: int = 10 * major + minor
         same_address = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
         self.reads_host_addresses = bool(checked(driver.cuDeviceGetAttribute(same_address, index)))
         """Kernels reach memory that was pinned after it was allocated by the host's own address."""
+
+    def sleep_while_waiting(self) -> None:
+        """By default each thread that waits for the card spins, and a process of cameras has many."""
+        checked(driver.cuDevicePrimaryCtxSetFlags(self._index, int(driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC)))
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -168,6 +173,10 @@ def device_memory(resources: ExitStack, size: int, stream: Any) -> int:
     return int(memory)
 
 
+def free_bytes() -> int:
+    return int(pycuda.mem_get_info()[0])
+
+
 def clear(address: int, size: int, stream: Any) -> None:
     pycuda.memset_d8_async(address, 0, size, stream)
 
@@ -193,6 +202,17 @@ def download(array: NDArray[Any], address: int, stream: Any) -> None:
     """Fills an array from the GPU, once the stream's earlier work is done."""
     stream.synchronize()
     pycuda.memcpy_dtoh(array, address)
+
+
+def download_rows(rows: NDArray[np.uint8], address: int, pitch: int) -> None:
+    """Fills a matrix from rows that are `pitch` bytes apart, and that no stream is still writing."""
+    copy = pycuda.Memcpy2D()
+    copy.set_src_device(address)
+    copy.set_dst_host(rows)
+    copy.src_pitch = pitch
+    copy.height, copy.width_in_bytes = rows.shape
+    copy.dst_pitch = copy.width_in_bytes
+    copy(aligned=False)
 
 
 def kernels(cubin: bytes, signatures: dict[str, str]) -> list[Any]:

@@ -19,14 +19,15 @@ class HardwareJpegDecoder:
     ) -> None:
         self._engines = engines
         # nvJPEG's own small kernels would otherwise queue behind other lanes' convolutions.
-        self.stream = device.urgent_stream(resources)
+        self._lane_stream: int = stream.handle
+        self._stream = device.urgent_stream(resources)
         self._audit = audit.GpuAudit(resources, architecture, stream, max_files)
-        self._idle = device.Event(resources)
+        self._decoded = device.Event(resources)
         self._count = 0
         self._refused: list[int] = []
 
-    def room_bytes(self, pixels: int, file_bytes: int) -> int:
-        return audit.room_bytes(pixels, file_bytes)
+    def is_idle(self) -> bool:
+        return self._engines.is_idle()
 
     def enqueue(
         self, jpegs: Sequence[Picture], files: Sequence[int], targets: Sequence[Planes], placements: Sequence[Placement]
@@ -35,14 +36,15 @@ class HardwareJpegDecoder:
         self._count = len(jpegs)
         self._refused = []
         self._audit.enqueue(jpegs, files, [room_after(planes) for planes in targets])
-        if self._engines.decode(files, sizes, targets, self.stream):
-            return
-        # One bad file fails the whole batch.
-        for index, (file, size, target) in enumerate(zip(files, sizes, targets, strict=True)):
-            self._idle.record(self.stream)
-            self._idle.wait()
-            if not self._engines.decode([file], [size], [target], self.stream):
-                self._refused.append(index)
+        if not self._engines.decode(files, sizes, targets, self._stream):
+            # One bad file fails the whole batch.
+            for index, (file, size, target) in enumerate(zip(files, sizes, targets, strict=True)):
+                self._decoded.record(self._stream)
+                self._decoded.wait()
+                if not self._engines.decode([file], [size], [target], self._stream):
+                    self._refused.append(index)
+        self._decoded.record(self._stream)
+        self._decoded.hold(self._lane_stream)
 
     def doubts(self) -> Sequence[int]:
         doubts = self._audit.doubts[: self._count]

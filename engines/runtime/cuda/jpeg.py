@@ -19,23 +19,24 @@ _THREAD_BLOCKS = 2048
 """For each component of a batch. This many fill any card, and a large picture's then take several turns each."""
 
 
+def room_bytes(pixels: int, file_bytes: int) -> int:
+    """The memory that either decoder needs after the planes of a file, whose luma has `pixels`."""
+    most_blocks = 3 * pixels // 64
+    index_bytes = JPEG_INDEX_BYTES + most_blocks * (_START_BYTES + _DC_BYTES)
+    return round_up(index_bytes, 256) + audit.room_bytes(pixels, file_bytes)
+
+
 class CudaJpegDecoder:
     """For one lane. It notices a damaged file by itself."""
 
     def __init__(self, resources: ExitStack, architecture: int, stream: Any, max_files: int) -> None:
         self._stream = stream
-        self.stream: int = stream.handle
         self._asked, self._asked_address = device.pinned_memory(resources, max_files * _DECODING.size)
         self._copies = device.device_memory(resources, max_files * _DECODING.size, stream)
         self._doubts, self._doubts_address = device.pinned_memory(resources, max_files)
         self._count = 0
         signatures = {"index_blocks": "PPP", "decode_blocks": "P"}
         self._index, self._decode = device.kernels(jpeg_cubin(architecture), signatures)
-
-    def room_bytes(self, pixels: int, file_bytes: int) -> int:
-        most_blocks = 3 * pixels // 64
-        index_bytes = JPEG_INDEX_BYTES + most_blocks * (_START_BYTES + _DC_BYTES)
-        return round_up(index_bytes, 256) + audit.room_bytes(pixels, file_bytes)
 
     def enqueue(
         self, jpegs: Sequence[Picture], files: Sequence[int], targets: Sequence[Planes], placements: Sequence[Placement]

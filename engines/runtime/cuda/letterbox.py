@@ -3,28 +3,24 @@
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import compress
 from typing import Any
 
 from trtserve.detection.image.letterbox import Placement
-from trtserve.detection.image.pictures import HARDWARE_BYTES, HARDWARE_PIXELS, Picture
+from trtserve.detection.image.pictures import Picture
+from trtserve.detection.slicing.tiles import Tile
 from trtserve.detection.spec import ModelSpec
 from trtserve.engines.runtime.cuda import device
-from trtserve.engines.runtime.cuda.hardware_jpeg import HardwareJpegDecoder
-from trtserve.engines.runtime.cuda.jpeg import CudaJpegDecoder
 from trtserve.engines.runtime.cuda.nvjpeg import JpegEngines
 from trtserve.engines.runtime.cuda.nvrtc import letterbox_cubin
-from trtserve.engines.runtime.cuda.planes import JpegDecoder, Planes
-from trtserve.engines.runtime.cuda.shared_files import pinned_addresses
+from trtserve.engines.runtime.cuda.planes import Planes
+from trtserve.engines.runtime.cuda.pool import MAX_PICTURES, PicturePool
+from trtserve.engines.runtime.cuda.surfaces import colours_of_frame
 from trtserve.engines.runtime.cuda.tensors import DeviceTensor
 from trtserve.engines.runtime.multiples import blocks_for
 
-_JOB = struct.Struct("3Q12i")
-_RGB, _GREY, _YCBCR = range(3)
-_MAX_JOBS = 1024
+_JOB = struct.Struct("3Q16i24s")
+_RGB, _GREY, _YCBCR, _NV12 = range(4)
 _BLOCK = 16
-_PADDED_PIXELS = HARDWARE_PIXELS + (2 << 20)
-"""A plane of the largest JPEG that reaches the GPU. The pool holds one such JPEG; a larger batch goes in parts."""
 
 _KERNELS = {
     ("float32", 1): "planar_fp32",
@@ -41,117 +37,100 @@ class GpuLetterbox:
         self, resources: ExitStack, architecture: int, stream: Any, nvjpeg: JpegEngines | None, cuda_jpeg: bool = False
     ) -> None:
         self._stream = stream
-        self._decoder: JpegDecoder | None = None
-        if cuda_jpeg:
-            self._decoder = CudaJpegDecoder(resources, architecture, stream, _MAX_JOBS)
-        elif nvjpeg is not None:
-            self._decoder = HardwareJpegDecoder(resources, architecture, stream, _MAX_JOBS, nvjpeg)
-        self._decode_stream = self._decoder.stream if self._decoder else stream.handle
-        self._pool_bytes = 3 * _PADDED_PIXELS + self._room_bytes(_PADDED_PIXELS, HARDWARE_BYTES)
-        self._pool = device.device_memory(resources, self._pool_bytes, stream)
-        self._jobs, _ = device.pinned_memory(resources, _MAX_JOBS * _JOB.size)
-        self._device_jobs = device.device_memory(resources, _MAX_JOBS * _JOB.size, stream)
-        self._staging = device.pinned_memory(resources, HARDWARE_BYTES)[0].ctypes.data if self._decoder else 0
-        self._decoding: list[int] = []
-        self._undecoded: set[int] = set()
+        self._pool = PicturePool(resources, architecture, stream, nvjpeg, cuda_jpeg)
+        self._jobs, _ = device.pinned_memory(resources, MAX_PICTURES * _JOB.size)
+        self._device_jobs = device.device_memory(resources, MAX_PICTURES * _JOB.size, stream)
+        self._first = 0
+        self._planes: list[Planes] = []
+        """Of the pictures that are in the pool, from the batch's `_first` on."""
+        self._undecoded: list[int] = []
         functions = device.kernels(letterbox_cubin(architecture), dict.fromkeys(_KERNELS.values(), "PPiiiff"))
         self._kernels = dict(zip(_KERNELS, functions, strict=True))
         self.started = device.Event(resources)
-        self.decoded = device.Event(resources)
+        self.decoded = device.Event(resources, sleeps=True)
+        self.filling = device.Event(resources)
         stream.synchronize()
 
     def enqueue(
         self, pictures: Sequence[Picture], placements: Sequence[Placement], spec: ModelSpec, target: DeviceTensor
     ) -> None:
-        """Fills `target`'s first images, in the order of the lane's stream, which must be idle.
+        """`decode`, and then `fill`."""
+        self.decode(pictures, placements)
+        self.fill(pictures, placements, spec, target)
 
-        Ask `undecoded` before using what comes of them.
-        """
-        self._decoding = []
-        self._undecoded = set()
-        self.started.record(self._decode_stream)
-        first = 0
-        while first < len(pictures):
-            if first:
-                self._stream.synchronize()
-                self._collect_doubts()
-            planes = self._allot(pictures[first:])
-            part = pictures[first : first + len(planes)]
-            self._decode(part, planes, placements, first)
-            for index, (picture, where) in enumerate(zip(part, planes, strict=True)):
-                if not picture.encoded:
-                    device.upload(where[0], picture.data, self._stream)
-                _pack_job(self._jobs, index, picture, where, placements[first + index])
-            device.upload_pinned(self._device_jobs, self._jobs[: len(part) * _JOB.size], self._stream)
-            self.decoded.record(self._decode_stream)
-            self.decoded.hold(self._stream.handle)
-            self._launch(len(part), spec, target, target.address + first * target.image_bytes)
-            first += len(part)
+    def decode(self, pictures: Sequence[Picture], placements: Sequence[Placement]) -> None:
+        """Starts on a batch, or on the part of it that fits in the pool. The lane's stream must be idle."""
+        self._undecoded = []
+        self.started.record(self._stream.handle)
+        self._load(pictures, placements, 0)
+
+    def fill(
+        self, pictures: Sequence[Picture], placements: Sequence[Placement], spec: ModelSpec, target: DeviceTensor
+    ) -> None:
+        """Writes the batch that `decode` began to `target`'s first images. Ask `undecoded` before trusting them."""
+        while True:
+            self._launch(len(self._planes), spec, target, self._first)
+            following = self._first + len(self._planes)
+            if following == len(pictures):
+                return
+            self._stream.synchronize()
+            self._undecoded = self.undecoded()
+            self._load(pictures, placements, following)
+
+    def fill_tiles(
+        self,
+        picture: Picture,
+        tiles: Sequence[Tile],
+        placements: Sequence[Placement],
+        spec: ModelSpec,
+        target: DeviceTensor,
+    ) -> None:
+        """Writes tiles of the one picture that `decode` was given. The lane's stream must be idle."""
+        for index, (tile, at) in enumerate(zip(tiles, placements, strict=True)):
+            self._pack_job(index, picture, self._planes[0], at, tile)
+        self._send_jobs(len(tiles))
+        self._launch(len(tiles), spec, target, 0)
 
     def undecoded(self) -> list[int]:
         """Once the stream has finished: the positions of the JPEGs that were refused or may be damaged.
 
         Their inputs can hold anything, other pictures' pixels too.
         """
-        self._collect_doubts()
-        return sorted(self._undecoded)
+        return self._undecoded + [self._first + index for index in self._pool.undecoded()]
 
-    def _collect_doubts(self) -> None:
-        if self._decoder is not None:
-            self._undecoded.update(compress(self._decoding, self._decoder.doubts()))
-        self._decoding = []
+    def _load(self, pictures: Sequence[Picture], placements: Sequence[Placement], first: int) -> None:
+        self._first = first
+        self._planes = self._pool.load(pictures[first:], placements[first:])
+        for index, planes in enumerate(self._planes):
+            self._pack_job(index, pictures[first + index], planes, placements[first + index])
+        self._send_jobs(len(self._planes))
+        self.decoded.record(self._stream.handle)
 
-    def _room_bytes(self, pixels: int, file_bytes: int) -> int:
-        return self._decoder.room_bytes(pixels, file_bytes) if self._decoder else 0
+    def _pack_job(self, index: int, picture: Picture, planes: Planes, at: Placement, tile: Tile | None = None) -> None:
+        width = picture.stored_width
+        height = picture.stored_height
+        colours = b""
+        if picture.encoded:
+            colour = _YCBCR if picture.subsampling[0] else _GREY
+        elif picture.on_device:
+            colour = _NV12
+            colours = colours_of_frame(picture.data)
+        else:
+            colour = _RGB
+        source = (width, height, colour, *picture.subsampling, picture.orientation)
+        window = tile or ((0, 0, height, width) if picture.orientation > 4 else (0, 0, width, height))
+        place = (at.left, at.top, at.width, at.height)
+        _JOB.pack_into(self._jobs.data, index * _JOB.size, *planes, *source, *window, *place, colours)
 
-    def _allot(self, pictures: Sequence[Picture]) -> list[Planes]:
-        """Room in the pool for as many of the pictures as fit. After a JPEG's planes comes the room for its decoder."""
-        planes: list[Planes] = []
-        address = self._pool
-        end = self._pool + self._pool_bytes
-        file_bytes = 0
-        for picture in pictures[:_MAX_JOBS]:
-            pitch = (picture.stored_width + 63) & ~63
-            size = pitch * ((picture.stored_height + 15) & ~15)
-            following = address + 3 * size
-            if picture.encoded:
-                following += self._room_bytes(size, len(picture.data))
-                file_bytes += len(picture.data)
-            if following > end or file_bytes > HARDWARE_BYTES:
-                break
-            planes.append((address, address + size, address + 2 * size, pitch, pitch))
-            address = following
-        if not planes:
-            raise ValueError("A picture is larger than the decoding pool. Make pictures with picture_from_file.")
-        return planes
+    def _send_jobs(self, count: int) -> None:
+        device.upload_pinned(self._device_jobs, self._jobs[: count * _JOB.size], self._stream)
 
-    def _decode(
-        self, part: Sequence[Picture], planes: Sequence[Planes], placements: Sequence[Placement], first: int
-    ) -> None:
-        """Starts the decoder on the JPEGs in the part of the batch that begins at `first`."""
-        positions = [first + index for index, picture in enumerate(part) if picture.encoded]
-        if not positions or self._decoder is None:
-            self._undecoded.update(positions)
-            return
-        jpegs = [part[at - first] for at in positions]
-        targets = [planes[at - first] for at in positions]
-        files = pinned_addresses([jpeg.data for jpeg in jpegs], self._staging)
-        self._decoder.enqueue(jpegs, files, targets, [placements[at] for at in positions])
-        self._decoding = positions
-
-    def _launch(self, count: int, spec: ModelSpec, target: DeviceTensor, address: int) -> None:
+    def _launch(self, count: int, spec: ModelSpec, target: DeviceTensor, first: int) -> None:
         border = 4 if target.vector > 1 else 0
         grid = (blocks_for(spec.width + border, _BLOCK), blocks_for(spec.height + border, _BLOCK), count)
         wanted = spec.preprocessing
         canvas = (spec.width, spec.height, wanted.bgr, wanted.grey, wanted.scale)
         kernel = self._kernels[target.dtype.name, target.vector]
+        address = target.address + first * target.image_bytes
+        self.filling.record(self._stream.handle)
         kernel.prepared_async_call(grid, (_BLOCK, _BLOCK, 1), self._stream, self._device_jobs, address, *canvas)
-
-
-def _pack_job(jobs: Any, index: int, picture: Picture, planes: Planes, at: Placement) -> None:
-    colour = _YCBCR if picture.subsampling[0] else _GREY
-    if not picture.encoded:
-        colour = _RGB
-        planes = (planes[0], 0, 0, 3 * picture.stored_width, 0)
-    source = (picture.stored_width, picture.stored_height, colour, *picture.subsampling, picture.orientation)
-    _JOB.pack_into(jobs, index * _JOB.size, *planes, *source, at.left, at.top, at.width, at.height)

@@ -17,7 +17,7 @@ from trtserve.detection.spec import Head
 from trtserve.engines.runtime.cuda import device
 from trtserve.engines.runtime.cuda.heads import is_half, level_table
 from trtserve.engines.runtime.cuda.nvrtc import CANDIDATE_CAPACITY, nms_cubin
-from trtserve.engines.runtime.cuda.shapes import GpuShapes, wants_shapes
+from trtserve.engines.runtime.cuda.shapes import MASK_BYTES, GpuShapes, wants_shapes
 from trtserve.engines.runtime.cuda.tensors import DeviceTensor
 
 _PLACE, _OPTIONS = struct.Struct("6f"), struct.Struct("2f5i")
@@ -60,7 +60,7 @@ class GpuNms:
             self._shapes = GpuShapes(resources, architecture, head, outputs, max_batch, self._tables, stream)
 
     def ask(self, options: Sequence[Options], placements: Sequence[Placement], stream: Any) -> None:
-        """Sends each image's options ahead, on an idle stream. Places in the batch beyond these are skipped."""
+        """Sends each image's options, once the last batch is done. Places in the batch beyond these are skipped."""
         requests: list[bytes] = []
         previous = None
         packed = b""
@@ -105,6 +105,11 @@ class GpuNms:
         flags = (asked.agnostic, labels_every_class(self._head, asked), filtered, wants_shapes(self._head, asked))
         packed = _OPTIONS.pack(asked.conf, suppressing_iou(self._head, asked) or 0.0, asked.max_det, *flags)
         return packed + mask.to_bytes(self._mask_bytes, "little")
+
+
+def memory_bytes(head: Head, max_batch: int) -> int:
+    """The GPU memory of a `GpuNms`, near enough."""
+    return max_batch * _scratch_bytes(head) + (MASK_BYTES if head.task == "segment" else 0)
 
 
 def _scratch_bytes(head: Head) -> int:

@@ -44,6 +44,9 @@ class JpegEngines:
         for _ in range(batches):
             self._idle.put(_Decoder(resources, handle))
 
+    def is_idle(self) -> bool:
+        return not self._idle.empty()
+
     def decode(self, files: Sequence[int], sizes: Sequence[int], targets: Sequence[Planes], stream: int) -> bool:
         """Decodes the baseline JPEGs at these host addresses to Y, Cb and Cr planes. False if any file was refused.
 
@@ -63,10 +66,10 @@ def open_hardware(resources: ExitStack, lanes: int = 1) -> JpegEngines | None:
     try:
         status = library().nvjpegCreateEx(_HARDWARE_BACKEND, None, None, 0, ctypes.byref(handle))
     except DynamicLibNotFoundError:
-        _log.warning("nvJPEG is not installed, so JPEGs are decoded on the CPU. Install nvidia-nvjpeg.")
+        _log.warning("nvJPEG is not installed, so the GPU's JPEG engines are not used. Install nvidia-nvjpeg.")
         return None
     if status:
-        _log.info("This GPU has no JPEG engine (nvJPEG status %d), so JPEGs are decoded on the CPU.", status)
+        _log.info("This GPU has no JPEG engine (nvJPEG status %d), so JPEGs are decoded in CUDA.", status)
         return None
     resources.callback(library().nvjpegDestroy, handle)
     return JpegEngines(resources, handle, min(lanes, _BATCHES_AT_ONCE))

@@ -11,19 +11,13 @@ Planes = tuple[int, int, int, int, int]
 
 
 def room_after(planes: Planes) -> int:
-    """The address that follows three planes of one size."""
+    """The address that follows them. Cb and Cr are of one size."""
     _, cb, cr, _, _ = planes
     return cr + (cr - cb)
 
 
 class JpegDecoder(Protocol):
-    """One lane's way from JPEG files to planes."""
-
-    stream: int
-    """The planes are written in the order of this stream."""
-
-    def room_bytes(self, pixels: int, file_bytes: int) -> int:
-        """The memory that it needs after a file's planes, each of which has `pixels`."""
+    """One lane's way from JPEG files to planes, which are ready in the order of the lane's stream."""
 
     def enqueue(
         self, jpegs: Sequence[Picture], files: Sequence[int], targets: Sequence[Planes], placements: Sequence[Placement]

@@ -28,6 +28,8 @@ _USED_OFFSET = _POOL.size - 4
 _PROTOTYPES_TAIL = struct.Struct("2ifi")
 _NO_ROOM, _NEVER_FITS = -1, -2
 _BLOCKS = 128
+MASK_BYTES = 4 * POOL_WORDS + 4 * _BLOCKS * 160 * 160
+"""The GPU memory in which masks are made, for a model of 640 x 640."""
 
 
 def wants_shapes(head: Head, options: Options) -> bool:

@@ -2,13 +2,14 @@
 
 import ctypes
 import mmap
+import threading
 from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
 from cuda.bindings import driver
 
-from trtserve.engines.runtime.cuda.device import Device
+from trtserve.engines.runtime.cuda.device import Device, checked
 
 PINNED_BYTES = 16 << 20
 """Workers fill their memory from the start, so under ordinary load every file lies within this much."""
@@ -23,6 +24,8 @@ class SharedFiles(mmap.mmap):
     def __init__(self, gpu: Device, descriptor: int) -> None:
         self._gpu = gpu
         self._pinned_bytes = 0
+        self._opened: dict[bytes, int] = {}
+        self._opening = threading.Lock()
         self._twin = mmap.mmap(descriptor, min(len(self), PINNED_BYTES))
         self._start = address_of(self)
         self._twin_start = address_of(self._twin)
@@ -37,11 +40,23 @@ class SharedFiles(mmap.mmap):
         offset = ctypes.addressof(ctypes.c_char.from_buffer(part)) - self._start
         return self._twin_start + offset if offset + len(part) <= self._pinned_bytes else None
 
+    def device_address(self, handle: bytes) -> int:
+        """Of GPU memory that the other process shares. It stays mapped for as long as these files are."""
+        with self._opening:
+            if handle not in self._opened:
+                shared = driver.CUipcMemHandle()
+                shared.reserved = handle
+                flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+                self._opened[handle] = int(checked(driver.cuIpcOpenMemHandle(shared, flags)))
+            return self._opened[handle]
+
     def __del__(self) -> None:
         """Runs once no picture refers to this memory."""
-        if self._pinned_bytes:
-            with self._gpu.current():
+        with self._gpu.current():
+            if self._pinned_bytes:
                 driver.cuMemHostUnregister(self._twin_start)
+            for address in self._opened.values():
+                driver.cuIpcCloseMemHandle(address)
 
 
 def pinned_addresses(files: Iterable[bytes | memoryview], staging: int) -> list[int]:

@@ -2,7 +2,12 @@
 // Mirrors detection/image/letterbox.py. One thread makes one pixel; blockIdx.z is the picture.
 #include "half.cuh"
 
-enum Colour { RGB, GREY, YCBCR };
+enum Colour { RGB, GREY, YCBCR, NV12 };
+
+// A video frame's matrix and range, as in detection/image/yuv.py.
+struct Colours {
+    float black, gain, red_cr, green_cb, green_cr, blue_cb;
+};
 
 struct Job {
     const unsigned char* planes[3];
@@ -11,7 +16,9 @@ struct Job {
     int colour;
     int subsampling_x, subsampling_y;
     int orientation;
-    int left, top, width, height;
+    int window_left, window_top, window_right, window_bottom;  // The part of the upright picture that is shown.
+    int left, top, width, height;                              // Where it goes.
+    Colours colours;
 };
 
 struct Canvas {
@@ -35,8 +42,18 @@ __device__ __forceinline__ float chroma(const Job& job, const unsigned char* pla
     return ((9 * near[near_x] + 3 * near[far_x] + 3 * far[near_x] + far[far_x] + 8 - (x & 1)) >> 4) - 128.f;
 }
 
-// The colour at (x, y) of the upright picture.
+// Chroma is not interpolated, as FFmpeg's conversion on the CPU does not.
+__device__ __forceinline__ float3 video_colour(const Job& job, float luma, int x, int y) {
+    const uchar2 pair = ((const uchar2*)(job.planes[1] + y / 2 * job.chroma_pitch))[x / 2];
+    const Colours& c = job.colours;
+    const float grey = c.gain * (luma - c.black), cb = pair.x - 128.f, cr = pair.y - 128.f;
+    return make_float3(to_level(grey + c.red_cr * cr), to_level(grey + c.green_cb * cb + c.green_cr * cr),
+                       to_level(grey + c.blue_cb * cb));
+}
+
+// The colour at (x, y) of the window.
 __device__ __forceinline__ float3 colour_at(const Job& job, int x, int y) {
+    x += job.window_left, y += job.window_top;
     const int turn = job.orientation;
     if (turn > 4) {
         const int swapped = x;
@@ -49,6 +66,7 @@ __device__ __forceinline__ float3 colour_at(const Job& job, int x, int y) {
     if (job.colour == RGB) return make_float3(row[3 * x], row[3 * x + 1], row[3 * x + 2]);
     const float luma = row[x];
     if (job.colour == GREY) return make_float3(luma, luma, luma);
+    if (job.colour == NV12) return video_colour(job, luma, x, y);
     const float cb = chroma(job, job.planes[1], x, y), cr = chroma(job, job.planes[2], x, y);
     return make_float3(to_level(luma + 1.402f * cr), to_level(luma - 0.344136f * cb - 0.714136f * cr),
                        to_level(luma + 1.772f * cb));
@@ -68,8 +86,7 @@ __device__ __forceinline__ float3 letterboxed(const Job& job, const Canvas& canv
     x -= job.left, y -= job.top;
     if (x < 0 || y < 0 || x >= job.width || y >= job.height) return make_float3(canvas.grey, canvas.grey, canvas.grey);
 
-    const int width = job.orientation > 4 ? job.stored_height : job.stored_width;
-    const int height = job.orientation > 4 ? job.stored_width : job.stored_height;
+    const int width = job.window_right - job.window_left, height = job.window_bottom - job.window_top;
     float3 c;
     if (width == job.width && height == job.height) {
         c = colour_at(job, x, y);
