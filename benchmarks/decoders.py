@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from trtserve.engines.runtime.cuda import device, nvjpeg
 from trtserve.engines.runtime.cuda.letterbox import GpuLetterbox
 from trtserve.engines.runtime.cuda.shared_files import PINNED_BYTES, SharedFiles
 from trtserve.engines.runtime.cuda.tensors import DeviceTensor
+from trtserve.service.worker.arena import Arena
 
 _SIDE = 640
 _SPEC = ModelSpec(
@@ -58,8 +58,7 @@ def main() -> None:
 
 def _in_pinned_memory(gpu: device.Device, files: Sequence[Path]) -> Iterator[Picture]:
     """As many of the baseline JPEGs as fit where a server's worker puts them."""
-    descriptor = os.memfd_create("jpegs")
-    os.truncate(descriptor, PINNED_BYTES)
+    descriptor = Arena(PINNED_BYTES).fd
     free = memoryview(SharedFiles(gpu, descriptor))
     for file in files:
         data = file.read_bytes()

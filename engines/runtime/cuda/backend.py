@@ -45,7 +45,7 @@ class GpuBackend:
         self.description = f"{gpu.name}, TensorRT {trt.__version__}"
         self.target = f"{gpu.name} sm_{gpu.architecture} TensorRT {trt.__version__}"
         with gpu.current(), ExitStack() as resources:
-            engines = nvjpeg.open_hardware(resources, lanes or _LANES) if jpeg in ("auto", "hardware") else None
+            engines = nvjpeg.open_hardware(resources, lanes or _LANES) if jpeg == "hardware" else None
             if jpeg == "hardware" and engines is None:
                 raise InvalidError(
                     f"TRTSERVE_JPEG is hardware, but nvJPEG is missing or the {gpu.name} has no JPEG engine. "

@@ -19,6 +19,7 @@ from trtserve.engines.runtime.cuda.nvjpeg import JpegEngines
 from trtserve.engines.runtime.cuda.replica import Replica
 from trtserve.engines.runtime.cuda.tensors import DeviceTensor
 from trtserve.engines.runtime.cuda.workspaces import Workspaces
+from trtserve.engines.runtime.ladder import batch_ladder as batch_ladder
 from trtserve.engines.runtime.protocol import BatchResult, StageSeconds
 
 _SLEEP_FROM_BATCH = 4
