@@ -71,24 +71,35 @@ def _in_pinned_memory(gpu: device.Device, files: Sequence[Path]) -> Iterator[Pic
 def _lane_rate(
     gpu: device.Device, engines: nvjpeg.JpegEngines | None, jpegs: Sequence[Picture], batch: int, seconds: float
 ) -> float:
-    endless = cycle(jpegs)
+    # Streams and kernels are freed with the last reference to them, which must go while the context is current.
     with gpu.current(), ExitStack() as resources:
-        stream = device.new_stream()
-        letterbox = GpuLetterbox(resources, gpu.architecture, stream, engines, cuda_jpeg=engines is None)
-        target = replace(_INPUT, address=device.device_memory(resources, batch * _INPUT.image_bytes, stream))
+        return _rate(resources, gpu, engines, cycle(jpegs), batch, seconds)
 
-        def decoded() -> int:
-            pictures = list(islice(endless, batch))
-            letterbox.enqueue(pictures, [place(each.width, each.height, _SPEC) for each in pictures], _SPEC, target)
-            stream.synchronize()
-            return batch - len(letterbox.undecoded())
 
-        decoded()
-        count = 0
-        started = time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < seconds:
-            count += decoded()
-        return count / elapsed
+def _rate(
+    resources: ExitStack,
+    gpu: device.Device,
+    engines: nvjpeg.JpegEngines | None,
+    endless: Iterator[Picture],
+    batch: int,
+    seconds: float,
+) -> float:
+    stream = device.new_stream()
+    letterbox = GpuLetterbox(resources, gpu.architecture, stream, engines, cuda_jpeg=engines is None)
+    target = replace(_INPUT, address=device.device_memory(resources, batch * _INPUT.image_bytes, stream))
+
+    def decoded() -> int:
+        pictures = list(islice(endless, batch))
+        letterbox.enqueue(pictures, [place(each.width, each.height, _SPEC) for each in pictures], _SPEC, target)
+        stream.synchronize()
+        return batch - len(letterbox.undecoded())
+
+    decoded()
+    count = 0
+    started = time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds:
+        count += decoded()
+    return count / elapsed
 
 
 if __name__ == "__main__":

@@ -8,16 +8,14 @@ import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from benchmarks.speed import servers
-from benchmarks.speed.load import Workload, measure, workload_of
+from benchmarks.speed.load import Workload, measure, saved_again, workload_of
 from benchmarks.speed.stages import time_stages
 from benchmarks.speed.tables import tables
 from trtserve.calibration.dataset.photos import image_files
@@ -88,20 +86,12 @@ def _inputs(arguments: argparse.Namespace, workload: Workload, record: Record) -
     where = (arguments.store, arguments.name, workload.files[0])
     with tempfile.TemporaryDirectory() as folder, servers.trtserve("trtserve", *where) as server:
         for name, (size, suffix) in _OTHER_FORMS.items():
-            files = _saved_again(workload.files[:16], Path(folder), size, suffix)
+            files = saved_again(workload.files[:16], Path(folder), size, suffix)
             point = measure(server, Workload(files, workload.expected), 64, arguments.seconds)
             kilobytes = sum(file.stat().st_size for file in files) / len(files) / 1000
             record("inputs", replace(point, server=f"{name}, {kilobytes:,.0f} KB"))
     with servers.trtserve("JPEG decoded on the CPU", *where, TRTSERVE_JPEG="cpu") as server:
         record("inputs", measure(server, workload, 64, arguments.seconds))
-
-
-def _saved_again(files: Sequence[Path], folder: Path, size: tuple[int, int] | None, suffix: str) -> list[Path]:
-    paths = [folder / f"{index}.{suffix}" for index in range(len(files))]
-    for file, path in zip(files, paths, strict=True):
-        with Image.open(file) as image:
-            image.resize(size or image.size).save(path, quality=90)
-    return paths
 
 
 def _peers(arguments: argparse.Namespace, workload: Workload, record: Record) -> None:

@@ -12,6 +12,7 @@ from urllib.error import HTTPError
 
 import numpy as np
 import psutil
+from PIL import Image
 
 from benchmarks.speed import wrk
 from benchmarks.speed.servers import Server, gpu_memory_used, post
@@ -66,6 +67,14 @@ def workload_of(model: Path, files: Sequence[Path]) -> Workload:
     if not with_objects:
         raise SystemExit(f"{model.name} finds nothing in these photos, so no server's answers could be checked.")
     return Workload(files, with_objects + empty)
+
+
+def saved_again(files: Sequence[Path], folder: Path, size: tuple[int, int] | None, suffix: str) -> list[Path]:
+    paths = [folder / f"{index}.{suffix}" for index in range(len(files))]
+    for file, path in zip(files, paths, strict=True):
+        with Image.open(file) as image:
+            image.resize(size or image.size).save(path, quality=90)
+    return paths
 
 
 def measure(server: Server, workload: Workload, clients: int, seconds: int) -> Point:

@@ -8,8 +8,8 @@ import sys
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urljoin
@@ -44,9 +44,49 @@ class Server:
 
 def trtserve(name: str, store: Path, model: str, photo: Path, **settings: str) -> AbstractContextManager[Server]:
     """Default settings, but for these variables."""
+    return on_machine(name, store, model, photo, None, None, settings)
+
+
+@contextmanager
+def on_machine(
+    name: str,
+    store: Path,
+    model: str,
+    photo: Path,
+    cores: int | None,
+    checkout: Path | None,
+    settings: Mapping[str, str],
+) -> Iterator[Server]:
+    """With `cores`, the server gets so many and its clients the others. `checkout` is as in `program_of`."""
     port = _free_port()
-    command = ["trtserve", "serve", "--store", str(store), "--port", port]
-    return _running(name, command, f"http://127.0.0.1:{port}/v1/models/{model}/detect", photo, settings)
+    module, variables = program_of(checkout)
+    command = [module, "serve", "--store", str(store), "--port", port]
+    url = f"http://127.0.0.1:{port}/v1/models/{model}/detect"
+    every = sorted(os.sched_getaffinity(0))
+    with ExitStack() as stack:
+        with on_cores(every[:cores]):
+            server = stack.enter_context(_running(name, command, url, photo, {**variables, **settings}))
+        with on_cores(every[cores:] or every):
+            yield server
+
+
+def program_of(checkout: Path | None) -> tuple[str, dict[str, str]]:
+    """The module and variables that run trtserve, or a checkout of release 0.1."""
+    if checkout is None:
+        return "trtserve", {}
+    path = os.pathsep.join(filter(None, [str(checkout.resolve()), os.environ.get("PYTHONPATH")]))
+    return "service", {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
+
+
+@contextmanager
+def on_cores(cores: Iterable[int]) -> Iterator[None]:
+    """Processes that are started meanwhile stay on them."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def peer(

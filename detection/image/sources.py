@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from trtserve.detection.errors import InvalidError
 from trtserve.detection.results import Pixels
 
@@ -24,6 +26,10 @@ class DeviceFrame(ABC):
     @abstractmethod
     def pixels(self, step: int = 1) -> Pixels:
         """Fetches it as upright RGB, or only about every `step`th row and column."""
+
+    def __reduce__(self) -> tuple[object, tuple[Pixels]]:
+        """A copy, or one that goes to another process, is its pixels."""
+        return np.asarray, (self.pixels(),)
 
 
 ImageFile = Path | bytes

@@ -29,7 +29,7 @@ def diagnose() -> list[Finding]:
         _try("PyCUDA", _pycuda, f"{extra} Compiling PyCUDA needs the CUDA toolkit and g++. conda-forge has it built."),
         _try("TensorRT", lambda: importlib.import_module("tensorrt").__version__, extra),
         _try("NVRTC", lambda: _nvrtc(driver), extra),
-        _try("nvJPEG", _nvjpeg, f"{extra} Without nvJPEG, a card's JPEG engines are not used."),
+        _try("nvJPEG", _nvjpeg, f"{extra} Only TRTSERVE_JPEG=hardware needs it."),
     ]
     return [*findings, _fit(driver)] if driver else findings
 

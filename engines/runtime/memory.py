@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from trtserve.detection.errors import TrtserveError
 
 CONTEXT_BYTES = 650_000_000
-"""What CUDA and TensorRT take for themselves on an H100, which no call tells. A card with fewer SMs takes less."""
+"""For CUDA and TensorRT themselves, which no call tells. They take 550 MB of an H200, and less of a smaller card."""
 _MB = 10**6
 
 

@@ -24,6 +24,8 @@ def test_compute_sanitizer_finds_nothing_in_our_kernels(tool, clean):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--kernel-name", KERNELS, "--error-exitcode", "9"]
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", CASES]
     result = subprocess.run([*sanitizer, *tests], capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-1000:]
+    # The first finding is the cause. After it every test fails, since the context is lost.
+    first = result.stdout[result.stdout.find("========= ", len("========= COMPUTE-SANITIZER")) :][:3000]
+    assert result.returncode == 0, first + result.stdout[-1000:] + result.stderr[-1000:]
     assert " passed" in result.stdout
     assert clean in result.stdout

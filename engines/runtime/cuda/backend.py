@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import onnx
 
 _LANES = 5
-"""While two batches decode and one infers, the others are being gathered or answered."""
+"""While two batches infer, the others are being gathered, decoded or answered."""
 _LANES_WITH_CPU_DECODING = 2
 _WORKSPACES = 2
 """One batch runs while the other is read and the next is launched."""

@@ -44,9 +44,6 @@ class JpegEngines:
         for _ in range(batches):
             self._idle.put(_Decoder(resources, handle))
 
-    def is_idle(self) -> bool:
-        return not self._idle.empty()
-
     def decode(self, files: Sequence[int], sizes: Sequence[int], targets: Sequence[Planes], stream: int) -> bool:
         """Decodes the baseline JPEGs at these host addresses to Y, Cb and Cr planes. False if any file was refused.
 
@@ -69,7 +66,7 @@ def open_hardware(resources: ExitStack, lanes: int = 1) -> JpegEngines | None:
         _log.warning("nvJPEG is not installed, so the GPU's JPEG engines are not used. Install nvidia-nvjpeg.")
         return None
     if status:
-        _log.info("This GPU has no JPEG engine (nvJPEG status %d), so JPEGs are decoded in CUDA.", status)
+        _log.info("This GPU has no JPEG engine (nvJPEG status %d).", status)
         return None
     resources.callback(library().nvjpegDestroy, handle)
     return JpegEngines(resources, handle, min(lanes, _BATCHES_AT_ONCE))

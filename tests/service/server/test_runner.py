@@ -28,10 +28,11 @@ class Worker:
         socket.send_fds(self.socket, [b"\0"], [self.arena.fd])
         batcher.admit(far)
 
-    def ask(self, key, *texts):
+    def ask(self, key, *texts, side=0):
+        options = wire.pack_options(Options(slice=side), sliced=True)
         slots = [self.arena.put(text) for text in texts]
         for slot, text in zip(slots, texts, strict=True):
-            self.socket.sendall(wire.pack_request(slot, key, Picture(text, 1, 1, 1, 1), wire.pack_options(Options())))
+            self.socket.sendall(wire.pack_request(slot, key, Picture(text, 1, 1, 1, 1), options))
         return slots
 
     def frames(self, count):
@@ -72,7 +73,15 @@ def test_models_take_turns(batcher):
     assert [taken(batcher) for _ in range(4)] == [("busy", b"abc"), ("quiet", b"X"), ("busy", b"def"), ("busy", b"g")]
 
 
-def test_a_shut_station_finishes_its_queue_and_turns_the_rest_away(batcher):
+def test_a_picture_that_the_runner_slices_is_a_batch_of_its_own(batcher):
+    worker = Worker(batcher)
+    worker.ask(0, b"a")
+    worker.ask(0, b"B", b"C", side=64)
+    worker.ask(0, b"d", b"e")
+    assert [taken(batcher)[1] for _ in range(4)] == [b"a", b"B", b"C", b"de"]
+
+
+def test_a_shut_queue_finishes_its_pictures_and_turns_the_rest_away(batcher):
     worker = Worker(batcher)
     worker.ask(0, b"a", b"b", b"c", b"d")
     queue, _ = batcher.take()

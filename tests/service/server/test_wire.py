@@ -4,13 +4,14 @@ import mmap
 from contextlib import closing, suppress
 
 import httpx
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trtserve.detection.errors import InvalidError, TrtserveError
 from trtserve.detection.image.pictures import Picture
-from trtserve.detection.results import Options
+from trtserve.detection.results import Detections, Options
 from trtserve.service.api.multipart import Part, parts_of
 from trtserve.service.ipc import wire
 from trtserve.service.worker.arena import Arena
@@ -21,7 +22,9 @@ sides, shares = st.integers(1, 100_000), st.floats(0, 1)
 classes = st.none() | st.frozensets(st.integers(0, 100_000), max_size=20)
 options = st.builds(Options, shares, shares, st.integers(1, 3000), classes, st.booleans(), st.booleans())
 subsamplings = st.sampled_from([(0, 0), (1, 1), (2, 1), (2, 2)])
-pictures = st.builds(Picture, st.binary(max_size=200), *[sides] * 4, st.booleans(), st.integers(1, 8), subsamplings)
+pictures = st.builds(
+    Picture, st.binary(max_size=200), *[sides] * 4, st.booleans(), st.integers(1, 8), subsamplings, st.booleans()
+)
 keys = st.integers(0, 2**64 - 1)
 
 
@@ -43,6 +46,20 @@ def test_requests_survive_any_split_of_the_stream(requests, size):
         stream = b"".join(wire.pack_request(*request[:3], wire.pack_options(request[3])) for request in sent)
         shared = memoryview(mmap.mmap(arena.fd, 0))
         assert in_pieces(stream, size, lambda data: wire.unpack_requests(data, shared)) == sent
+
+
+def test_only_a_request_that_the_runner_is_to_slice_has_its_slice():
+    asked = Options(slice=640, overlap=0.3)
+    for sliced, side in ((True, 640), (False, 0)):
+        stream = wire.pack_request(0, 1, Picture(b"", 1, 1, 1, 1), wire.pack_options(asked, sliced=sliced))
+        ((*_, received),), _ = wire.unpack_requests(stream, memoryview(b""))
+        assert received == Options(slice=side, overlap=0.3)
+
+
+@pytest.mark.parametrize("counts", [(), (0,), (2, 0, 5)])
+def test_tiles_keep_their_own_detections(counts):
+    found = [Detections(np.full((count, 6), count, np.float32), count > 2) for count in counts]
+    assert wire.unpack_tiles(wire.pack_tiles(found)) == found
 
 
 answers = st.lists(st.tuples(keys, st.integers(0, 599), st.binary(max_size=100)), max_size=5)
