@@ -41,12 +41,14 @@ def moving_scene(frames=20, step=8, seed=5000):
     return [np.pad(pixels, ((0, 0), (at * step, room - at * step), (0, 0)), mode="edge") for at in range(frames)]
 
 
-def write_clip(path, frames, codec="libx264", *, times=None, rotation=None, colour=None, options=None, **muxer):
+def write_clip(
+    path, frames, codec="libx264", *, times=None, rotation=None, colour=None, options=None, pixel_format=None, **muxer
+):
     """`rotation` is degrees counter-clockwise, and whether to mirror. `colour` is a `Colorspace` and a `ColorRange`."""
     with av.open(f"file:{path}", "w", muxer.pop("format", None), container_options=muxer) as output:
         stream = output.add_stream(codec, RATE, _ENCODERS.get(codec, {}) | (options or {}))
         stream.height, stream.width, _ = frames[0].shape
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.pix_fmt = pixel_format or ("yuvj420p" if codec == "mjpeg" else "yuv420p")
         stream.bit_rate = 4_000_000
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)

@@ -88,6 +88,15 @@ def test_the_cpu_decodes_what_the_card_cannot(run, tmp_path, codec, side):
         np.testing.assert_array_equal(ours.image, theirs.image)
 
 
+@pytest.mark.parametrize("pixel_format", ["yuv420p10le", "yuv444p"])
+def test_the_cpu_converts_other_pixel_formats(run, tmp_path, pixel_format):
+    clip = write_clip(tmp_path / "a.mkv", scene(3), "libx265", pixel_format=pixel_format)
+    (found, _), (expected, _) = read(clip, 0), read(clip, None)
+    assert len(found) == 3
+    for ours, theirs in zip(found, expected, strict=True):
+        assert np.abs(ours.image.astype(int) - theirs.image).mean() < 1.5
+
+
 def test_decoding_goes_on_after_damage(run, tmp_path):
     clip = write_clip(tmp_path / "a.mp4", scene(30))
     whole, _ = read(clip, 0)
