@@ -5,23 +5,24 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from trtserve.detection.cores import usable_cores
 
 _MOST_THREADS = 4
-"""Each holds one photo's activations. ONNX Runtime spreads a photo over any further cores."""
+"""More would wait for the GIL. ONNX Runtime spreads a photo over any further cores."""
+_MOST_BYTES = 1_500_000_000
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-def thread_count() -> int:
-    return min(usable_cores(), _MOST_THREADS)
-
-
-def parallel_map(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """Results in order. Unlike an executor's `map`, it runs only a few items ahead of its reader."""
-    threads = thread_count()
+def parallel_map(work: Callable[[_Item], _Result], items: Iterable[_Item], item_bytes: int = 1) -> Iterator[_Result]:
+    """Results in order. It runs only a few items ahead of its reader, and fewer if each holds many bytes."""
+    cores = usable_cores()
+    threads = max(1, min(cores, _MOST_THREADS, _MOST_BYTES // item_bytes))
     pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(threads, "calibrate") as pool:
+    # BLAS's own threads spin while they wait, which would take the cores from these.
+    with threadpool_limits(1 if threads > 1 else None, "blas"), ThreadPoolExecutor(threads, "calibrate") as pool:
         for item in items:
             pending.append(pool.submit(work, item))
             if len(pending) > threads:

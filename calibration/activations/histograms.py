@@ -64,7 +64,8 @@ def collect_histograms(
 
     counts = np.zeros((len(tensors), BINS))
     peaks = np.zeros(len(tensors))
-    for done, histograms in enumerate(parallel_map(observe, range(len(photos))), 1):
+    observed = parallel_map(observe, range(len(photos)), network.activation_bytes(tensors))
+    for done, histograms in enumerate(observed, 1):
         for index, histogram in enumerate(histograms):
             counts[index] += histogram.counts
             peaks[index] = max(peaks[index], histogram.peak)

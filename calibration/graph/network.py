@@ -72,14 +72,19 @@ class Network:
 
     def leading_only_to(self, outputs: Set[str]) -> set[str]:
         """The tensors on which these outputs depend, and no other output."""
-        return self._before(outputs) - self._before(set(self.outputs) - outputs)
+        return self.leading_to(outputs) - self.leading_to(set(self.outputs) - outputs)
 
     def share(self, convolutions: Iterable[str]) -> float:
         """Their part of all multiply-adds, from 0 to 1."""
         total = sum(layer.multiply_adds for layer in self.convolutions.values())
         return sum(self.convolutions[name].multiply_adds for name in convolutions) / max(total, 1)
 
-    def _before(self, tensors: Set[str]) -> set[str]:
+    def activation_bytes(self, tensors: Iterable[str]) -> int:
+        """For one image. It is never 0."""
+        return 4 * sum(math.prod(self.shapes.get(name, ())) for name in tensors) or 1
+
+    def leading_to(self, tensors: Set[str]) -> set[str]:
+        """These tensors, and all on which they depend."""
         found = set(tensors)
         for node in reversed(self.nodes):
             if not found.isdisjoint(node.output):

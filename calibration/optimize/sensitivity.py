@@ -22,6 +22,10 @@ class Candidates:
         """From clipping, then from rounding."""
 
 
+Effect = tuple[float, NDArray[np.float32]]
+"""One photo's squared gradient, and the squared effects of clipping and of rounding for each range."""
+
+
 class Influence:
     """Sums over photos. A photo's errors are added up along the gradient before they are squared."""
 
@@ -31,9 +35,17 @@ class Influence:
         self._squared_gradient = 0.0
 
     def add(self, values: Floats, gradient: Floats) -> None:
-        self._squared_gradient += float(np.vdot(gradient, gradient))
+        self.add_effect(self.effect_of(values, gradient))
+
+    def effect_of(self, values: Floats, gradient: Floats) -> Effect:
+        """Changes nothing, so any thread may call it."""
         outwards = np.bincount(bin_of(values).ravel(), (gradient * np.sign(values)).ravel(), BINS)
-        self._squared_effects += np.square(self._candidates.errors @ outwards.astype(np.float32))
+        return float(np.vdot(gradient, gradient)), np.square(self._candidates.errors @ outwards.astype(np.float32))
+
+    def add_effect(self, effect: Effect) -> None:
+        squared_gradient, squared_effects = effect
+        self._squared_gradient += squared_gradient
+        self._squared_effects += squared_effects
 
     def distortion(self, *, cautious: bool = False) -> NDArray[np.float64]:
         """For each candidate range."""

@@ -4,9 +4,10 @@ That gives each tensor the range with the least squared error at the detector's 
 and the pixels that matter when weights are rounded.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -20,9 +21,9 @@ from trtserve.calibration.graph.sessions import Session
 from trtserve.calibration.loss.distortion import Targets
 from trtserve.calibration.optimize.gradients import Values, backpropagate
 from trtserve.calibration.optimize.rounding import InputMoments
-from trtserve.calibration.optimize.sensitivity import Candidates, Influence
+from trtserve.calibration.optimize.sensitivity import Candidates, Effect, Influence
 from trtserve.calibration.optimize.windows import Windows
-from trtserve.calibration.parallel import thread_count
+from trtserve.calibration.parallel import parallel_map
 from trtserve.detection.image.letterbox import letterbox
 from trtserve.detection.results import Floats
 from trtserve.detection.spec import ModelSpec
@@ -65,6 +66,26 @@ class Tuning:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class _Forward:
+    """One photo's tensors, and all that is random in its backward pass."""
+
+    values: Values
+    weight: float
+    seeds: Mapping[str, Floats]
+    phases: Mapping[str, float]
+    """Where each convolution's sample of patches starts, by its output."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Measured:
+    """One photo's effects by tensor, and patches by convolution."""
+
+    weight: float
+    effects: dict[str, Effect]
+    patches: dict[str, Floats]
+
+
 def tune(
     network: Network,
     spec: ModelSpec,
@@ -88,39 +109,16 @@ def tune(
     }
     layers = {layer.output: layer for name, layer in network.convolutions.items() if name in placement.convolutions}
     moments = {layer.name: InputMoments(layer) for layer in layers.values()}
-    session = Session(with_outputs(network.model, network.producer))
-    random = np.random.default_rng(0)
-
-    def add_patches(layer: Convolution, values: Values, gradient: Floats, phase: float) -> None:
-        moments[layer.name].add(_sample_patches(layer, values, gradient, phase))
-
-    def observe(values: Values, seeds: Mapping[str, Floats]) -> None:
-        """Other threads add up each gradient while this one goes on to the next. No sum depends on their timing."""
-        sums = []
-        with ThreadPoolExecutor(max(1, thread_count() - 1), "tune") as pool:
-            for tensor, gradient in backpropagate(network, values, seeds):
-                if tensor in influences:
-                    sums.append(pool.submit(influences[tensor].add, values[tensor], gradient))
-                if (layer := layers.get(tensor)) and gradient.any():
-                    sums.append(pool.submit(add_patches, layer, values, gradient, random.random()))
-        for each in sums:
-            each.result()
-
-    used = 0
     weight = 0.0
-    for number, photo in enumerate(photos, 1):
-        image = letterbox(photo.pixels(), spec)[None]
-        values = session.run(image) | network.constants | {network.input: image}
-        outputs = {name: values[name][0] for name in network.outputs}
-        targets = Targets(outputs, spec.head)
-        if targets.weight:
-            used += 1
-            weight += targets.weight
-            observe(values, targets.seeds(outputs, random))
-        del values
-        progress(max(used / _PHOTOS, number / len(photos)))
-        if used == _PHOTOS:
-            break
+    passes = islice(_forward_passes(network, spec, layers, photos, progress), _PHOTOS)
+    backward = partial(_backward_pass, network, influences, layers)
+    # Sums go in the photos' order, so the result does not depend on the threads.
+    for measured in parallel_map(backward, passes, network.activation_bytes(network.producer)):
+        weight += measured.weight
+        for tensor, effect in measured.effects.items():
+            influences[tensor].add_effect(effect)
+        for name, patches in measured.patches.items():
+            moments[name].add(patches)
     tuning = Tuning(dict(ranges), {name: layer.best_weights() for name, layer in moments.items()}, {})
     if not weight:
         return tuning
@@ -130,6 +128,45 @@ def tune(
         tuning.ranges.update(dict.fromkeys(group, float(candidates[group].ranges[best])))
         tuning.costs.update({tensor: member.distortion()[best] / weight for tensor, member in members.items()})
     return tuning
+
+
+def _forward_passes(
+    network: Network,
+    spec: ModelSpec,
+    layers: Container[str],
+    photos: Sequence[Photo],
+    progress: Callable[[float], None],
+) -> Iterator[_Forward]:
+    """Of the photos in which the model finds something. `layers` are the convolutions' outputs."""
+    session = Session(with_outputs(network.model, network.producer))
+    random = np.random.default_rng(0)
+    backwards = [node.output[0] for node in reversed(network.nodes) if node.output[0] in layers]
+    used = 0
+    for number, photo in enumerate(photos, 1):
+        image = letterbox(photo.pixels(), spec)[None]
+        values = session.run(image) | network.constants | {network.input: image}
+        outputs = {name: values[name][0] for name in network.outputs}
+        targets = Targets(outputs, spec.head)
+        used += bool(targets.weight)
+        progress(max(used / _PHOTOS, number / len(photos)))
+        if targets.weight:
+            seeds = targets.seeds(outputs, random)
+            reached = network.leading_to({name for name, seed in seeds.items() if seed.any()})
+            phases = {tensor: random.random() for tensor in backwards if tensor in reached}
+            yield _Forward(values, targets.weight, seeds, phases)
+
+
+def _backward_pass(
+    network: Network, influences: Mapping[str, Influence], layers: Mapping[str, Convolution], forward: _Forward
+) -> _Measured:
+    measured = _Measured(forward.weight, {}, {})
+    for tensor, gradient in backpropagate(network, forward.values, forward.seeds):
+        if tensor in influences:
+            measured.effects[tensor] = influences[tensor].effect_of(forward.values[tensor], gradient)
+        if tensor in forward.phases and gradient.any():
+            layer = layers[tensor]
+            measured.patches[layer.name] = _sample_patches(layer, forward.values, gradient, forward.phases[tensor])
+    return measured
 
 
 def _silencing_tensors(network: Network, spec: ModelSpec) -> set[str]:
