@@ -18,11 +18,13 @@ _Result = TypeVar("_Result")
 
 def parallel_map(work: Callable[[_Item], _Result], items: Iterable[_Item], item_bytes: int = 1) -> Iterator[_Result]:
     """Results in order. It runs only a few items ahead of its reader, and fewer if each holds many bytes."""
-    cores = usable_cores()
-    threads = max(1, min(cores, _MOST_THREADS, _MOST_BYTES // item_bytes))
+    threads = min(usable_cores(), _MOST_THREADS, _MOST_BYTES // item_bytes)
+    if threads < 2:
+        yield from map(work, items)
+        return
     pending: deque[Future[_Result]] = deque()
     # BLAS's own threads spin while they wait, which would take the cores from these.
-    with threadpool_limits(1 if threads > 1 else None, "blas"), ThreadPoolExecutor(threads, "calibrate") as pool:
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads, "calibrate") as pool:
         for item in items:
             pending.append(pool.submit(work, item))
             if len(pending) > threads:

@@ -154,6 +154,7 @@ def _forward_passes(
             reached = network.leading_to({name for name, seed in seeds.items() if seed.any()})
             phases = {tensor: random.random() for tensor in backwards if tensor in reached}
             yield _Forward(values, targets.weight, seeds, phases)
+        del values
 
 
 def _backward_pass(

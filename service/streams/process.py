@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from time import monotonic
 import cv2
 import uvloop
 
+from trtserve.engines.runtime.protocol import DeviceError
 from trtserve.engines.store import Store
 from trtserve.service.capture.capturer import Capturer
 from trtserve.service.ipc.instance import YIELDING, ChildConfig, Instance
@@ -28,6 +30,7 @@ from trtserve.service.worker.links import Runners
 from trtserve.service.worker.sampling import Sampler
 from trtserve.service.worker.sources import Sources
 
+_log = logging.getLogger(__name__)
 _SCALING_THREADS = 4
 
 
@@ -79,7 +82,11 @@ def _decoding_gpu(instance: Instance, index: int) -> int | None:
     from trtserve.engines.runtime.cuda.surfaces import surfaces_on
 
     gpu = index % min(instance.runners, instance.devices)
-    surfaces_on(gpu).gpu.sleep_while_waiting()
+    try:
+        surfaces_on(gpu).gpu.sleep_while_waiting()
+    except DeviceError as error:
+        _log.warning("The CPU decodes this process's cameras. %s", error)
+        return None
     return gpu
 
 

@@ -8,9 +8,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtserve.detection.errors import TrtserveError, UnavailableError
+from trtserve.engines.runtime.protocol import DeviceError
 from trtserve.service.ipc.instance import YIELDING
 from trtserve.service.video.frames import Frame
 from trtserve.service.video.source import SourceOptions, VideoSource
@@ -79,6 +80,9 @@ class Reader:
         while True:
             try:
                 self._read()
+            except DeviceError as error:
+                self.problem = UnavailableError(f"{error} The CPU decodes {self._options.name} from now on.")
+                self._options = replace(self._options, gpu=None)
             except TrtserveError as error:
                 self.problem = error.with_traceback(None)
             except Exception as error:

@@ -94,7 +94,8 @@ def test_a_video_stays_on_the_gpu_and_gives_the_cpus_boxes(model, demo_store, tm
     results = list(model.track(clip, **options))
     assert_agree(results, expected)
     first, *_, last = results
-    assert isinstance(last._source, DeviceFrame) and not isinstance(first._source, DeviceFrame)
+    assert isinstance(first._source, DeviceFrame)
+    assert not any(isinstance(each._source.image, DeviceFrame) for each in results)
     assert first.plot().size == last.plot().size == (400, 300)
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from trtserve.detection.errors import InvalidError
 from trtserve.detection.image.drawing import draw
-from trtserve.detection.image.sources import DeviceFrame, Source
+from trtserve.detection.image.sources import Source
 from trtserve.detection.masks import Masks
 from trtserve.detection.results import Detections, Floats
 from trtserve.detection.tasks import MaskForm
@@ -175,11 +175,6 @@ class Result:
             detection_confidence=self.scores.copy(),
             data={"class_name": np.array(self.labels, str)},
         )
-
-    def fetch_image(self) -> None:
-        """Moves a video frame from the GPU to the host, where `plot` still finds it."""
-        if isinstance(self._source, DeviceFrame):
-            object.__setattr__(self, "_source", self._source.pixels())
 
     def plot(self, image: ImageInput | None = None, *, bgr: bool = False) -> Image.Image:
         """A copy of the image with its detections drawn on it. Give `image` if the file or array has changed since."""

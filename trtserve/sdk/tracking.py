@@ -1,8 +1,6 @@
 """Runs a video through a loaded model or a client, for `track` and for the command line."""
 
 import math
-import weakref
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -11,6 +9,7 @@ from typing import TYPE_CHECKING
 from trtserve.detection.errors import InvalidError
 from trtserve.sdk.result import Result
 from trtserve.service.video import require_extra
+from trtserve.service.video.lent import LentFrames
 from trtserve.service.video.readahead import ReadAhead
 from trtserve.service.video.regions import Regions
 
@@ -18,7 +17,8 @@ if TYPE_CHECKING:
     from trtserve.sdk.call import BlockingDetector, DetectOptions
     from trtserve.service.video.analysis import Analysis
 
-_FRAMES_ON_GPU = 32
+_FRAMES_ON_GPU = 64
+"""Two of the largest batches: the caller may still be at the last one's results."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,15 +52,7 @@ class VideoRun:
         self._resources.close()
 
     def results(self, model: "BlockingDetector", thresholds: "DetectOptions") -> Iterator[Result]:
-        """One for each frame, in order. A result that is kept has its frame moved to the host, off the GPU."""
-        recent: deque[weakref.ref[Result]] = deque()
-        for result in self._results(model, thresholds):
-            yield result
-            recent.append(weakref.ref(result))
-            if len(recent) > _FRAMES_ON_GPU and (kept := recent.popleft()()) is not None:
-                kept.fetch_image()
-
-    def _results(self, model: "BlockingDetector", thresholds: "DetectOptions") -> Iterator[Result]:
+        """One for each frame, in order."""
         from trtserve.service.video.analysis import Analysis, engine_conf
 
         if not self._options.track:
@@ -88,8 +80,11 @@ class VideoRun:
     def _detected(self, model: "BlockingDetector", thresholds: "DetectOptions") -> Iterator[Result]:
         frames = self.source.frames(self._options.fps)
         self._reader = self._resources.enter_context(closing(ReadAhead(frames, live=self.source.live)))
+        lent = LentFrames()
+        self._resources.callback(lent.recall)
         for batch in self._reader.batches():
-            results = model.detect([frame.image for frame in batch], **thresholds)
+            results = model.detect([lent.lend(frame.image) for frame in batch], **thresholds)
+            lent.recall(but_last=_FRAMES_ON_GPU)
             for frame, result in zip(batch, results, strict=True):
                 yield replace(result, frame=frame.number, time=frame.time)
 
