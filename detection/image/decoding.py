@@ -2,6 +2,7 @@
 
 import io
 import re
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from trtserve.detection.errors import BadImageError, NotAnImageError, TooLargeError, TrtserveError
 from trtserve.detection.image import depth, jpeg
+from trtserve.detection.image.sources import Source, pixels_in, read_image
 from trtserve.detection.results import Pixels
 
 MAX_PIXELS = 100_000_000
@@ -59,6 +61,11 @@ def upright_pixels(image: Image.Image) -> Pixels:
         return _decode_tiff(image, low_bytes)
     pixels = _rgb(image) if low_bytes is None else depth.with_low_bytes(_rgb(image), low_bytes)
     return turn_upright(pixels, jpeg.orientation_in(image.getexif))
+
+
+def pixels_of(source: Source) -> Pixels:
+    """Upright RGB."""
+    return decode_image(read_image(source)) if isinstance(source, Path | bytes) else pixels_in(source)
 
 
 def check_size(width: int, height: int, max_pixels: int) -> None:

@@ -1,11 +1,9 @@
-"""How a video frame's Y, Cb and Cr become upright RGB."""
+"""How a video frame's Y, Cb and Cr become RGB."""
 
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-
-from trtserve.detection.results import Pixels
 
 
 class Colours(NamedTuple):
@@ -32,12 +30,3 @@ class Colours(NamedTuple):
         gain = self.gain
         weights = np.array([[gain, 0, self.red_cr], [gain, self.green_cb, self.green_cr], [gain, self.blue_cb, 0]])
         return np.column_stack([weights, -weights @ [self.black, 128, 128]])
-
-
-def upright(pixels: Pixels, orientation: int) -> Pixels:
-    """`orientation` is as in EXIF."""
-    if orientation in (2, 3, 7, 8):
-        pixels = pixels[:, ::-1]
-    if orientation in (3, 4, 6, 7):
-        pixels = pixels[::-1]
-    return np.ascontiguousarray(pixels.transpose(1, 0, 2) if orientation > 4 else pixels)

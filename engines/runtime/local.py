@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from trtserve.detection.errors import InvalidError, TrtserveError
-from trtserve.detection.image.decoding import decode_image
+from trtserve.detection.image.decoding import pixels_of
 from trtserve.detection.image.pictures import Picture, picture_from_file, picture_from_header, picture_from_pixels
-from trtserve.detection.image.sources import DeviceFrame, Source, pixels_in
+from trtserve.detection.image.sources import DeviceFrame, Source
 from trtserve.detection.image.sources import ImageFile as ImageFile
 from trtserve.detection.image.sources import read_image as read_image
-from trtserve.detection.results import Detections, Options
+from trtserve.detection.results import Detections, Options, Pixels
 from trtserve.detection.slicing.cutting import cut
 from trtserve.detection.slicing.merging import merge
 from trtserve.detection.slicing.tiles import Tile, plan_tiles
@@ -85,24 +85,24 @@ class LocalDetector:
     def _each_sliced(self, files: Sequence[Source], options: Options) -> Iterator[PhotoDetections | TrtserveError]:
         for file in files:
             try:
-                yield self._sliced_on_device(file, options) or self._sliced_on_cpu(file, options)
+                image = read_image(file) if isinstance(file, Path) else file
+                yield self._sliced_on_device(image, options) or self._sliced_on_cpu(pixels_of(image), options)
             except DeviceError:
                 raise
             except TrtserveError as error:
                 yield error
 
-    def _sliced_on_device(self, file: Source, options: Options) -> PhotoDetections | None:
-        if isinstance(file, np.ndarray) or not isinstance(self.engine, SlicingEngine):
+    def _sliced_on_device(self, image: bytes | Pixels | DeviceFrame, options: Options) -> PhotoDetections | None:
+        if isinstance(image, np.ndarray) or not isinstance(self.engine, SlicingEngine):
             return None
-        picture = file.picture() if isinstance(file, DeviceFrame) else picture_from_header(read_image(file))
+        picture = image.picture() if isinstance(image, DeviceFrame) else picture_from_header(image)
         if picture is None:
             return None
         tiles = plan_tiles(picture.width, picture.height, options)
         batch = self.engine.detect_tiles(picture, tiles, options)
         return None if batch is None else _merged(tiles, batch.results, options)
 
-    def _sliced_on_cpu(self, file: Source, options: Options) -> PhotoDetections:
-        pixels = decode_image(read_image(file)) if isinstance(file, Path | bytes) else pixels_in(file)
+    def _sliced_on_cpu(self, pixels: Pixels, options: Options) -> PhotoDetections:
         height, width = pixels.shape[:2]
         tiles = plan_tiles(width, height, options)
         found = []

@@ -6,8 +6,9 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, VideoReformatter
 
+from trtserve.detection.image.decoding import turn_upright
 from trtserve.detection.image.sources import DeviceFrame
-from trtserve.detection.image.yuv import Colours, upright
+from trtserve.detection.image.yuv import Colours
 from trtserve.detection.results import Pixels
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class FrameConverter:
         if self._surfaces and frame.sw_format and frame.sw_format.name == "nv12":
             return self._on_device(frame, self._surfaces)
         pixels = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        return upright(cast(Pixels, pixels), self._orientation)
+        return turn_upright(cast(Pixels, pixels), self._orientation)
 
     def _on_device(self, frame: av.VideoFrame, surfaces: "Surfaces") -> DeviceFrame:
         from trtserve.engines.runtime.cuda.surfaces import Nv12

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from trtserve.detection.image.decoding import turn_upright
 from trtserve.detection.image.sources import DeviceFrame
-from trtserve.detection.image.yuv import Colours, upright
+from trtserve.detection.image.yuv import Colours
 
 
 @pytest.mark.parametrize(
@@ -27,7 +28,7 @@ def test_an_orientation_means_what_it_does_in_exif(orientation):
     pixels = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
     image = Image.fromarray(pixels)
     image.getexif()[0x0112] = orientation
-    np.testing.assert_array_equal(upright(pixels, orientation), ImageOps.exif_transpose(image))
+    np.testing.assert_array_equal(turn_upright(pixels, orientation), ImageOps.exif_transpose(image))
 
 
 def test_a_frame_is_pickled_as_its_pixels():

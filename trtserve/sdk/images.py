@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from trtserve.detection.errors import BadImageError, NotAnImageError, TrtserveError
-from trtserve.detection.image.decoding import MAX_PIXELS, check_size, decode_image, upright_pixels
+from trtserve.detection.image.decoding import MAX_PIXELS, check_size, upright_pixels
 from trtserve.detection.image.sources import DeviceFrame, Source, pixels_in, read_image
 from trtserve.detection.results import Pixels
 
@@ -41,11 +41,6 @@ def source_of(image: object, bgr: bool = False) -> Source:
     if isinstance(image, np.ndarray):
         return _checked(_from_array(image, bgr))
     raise NotAnImageError(f"An image is a path, bytes, a Pillow image or a NumPy array, not {type(image).__name__}.")
-
-
-def pixels_of(source: Source) -> Pixels:
-    """Upright RGB."""
-    return decode_image(read_image(source)) if isinstance(source, Path | bytes) else pixels_in(source)
 
 
 def file_of(source: Source) -> bytes:

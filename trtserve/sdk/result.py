@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from trtserve.detection.errors import InvalidError
+from trtserve.detection.image.decoding import pixels_of
 from trtserve.detection.image.drawing import draw
 from trtserve.detection.image.sources import Source
 from trtserve.detection.masks import Masks
 from trtserve.detection.results import Detections, Floats
 from trtserve.detection.tasks import MaskForm
 from trtserve.detection.tasks.segment import polygons
-from trtserve.sdk.images import ImageInput, pixels_of, source_of
+from trtserve.sdk.images import ImageInput, source_of
 from trtserve.service.api.replies import result_record
 from trtserve.service.video.records import Counts, Event, frame_record
 

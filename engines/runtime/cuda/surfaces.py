@@ -10,9 +10,10 @@ import cv2
 import numpy as np
 from cuda.bindings import driver
 
+from trtserve.detection.image.decoding import turn_upright
 from trtserve.detection.image.pictures import Picture
 from trtserve.detection.image.sources import DeviceFrame
-from trtserve.detection.image.yuv import Colours, upright
+from trtserve.detection.image.yuv import Colours
 from trtserve.detection.results import Pixels
 from trtserve.engines.runtime.cuda import device
 from trtserve.engines.runtime.cuda.planes import Planes
@@ -109,7 +110,7 @@ class Surface(DeviceFrame):
         )
         chroma = pairs.repeat(2, axis=0).repeat(2, axis=1) if step == 1 else pairs[:, :: step // 2]
         levels = np.dstack([luma, chroma[: luma.shape[0], : luma.shape[1]]])
-        return upright(cast(Pixels, cv2.transform(levels, frame.colours.matrix())), frame.orientation)
+        return turn_upright(cast(Pixels, cv2.transform(levels, frame.colours.matrix())), frame.orientation)
 
     def _rows(self, first: int, count: int, step: int) -> Pixels:
         pitch = self._frame.pitch
