@@ -178,6 +178,8 @@ def frozen(*processes):
     for process in processes:
         process.suspend()
     try:
+        # Until one thread has had a core to take the signal, the others go on working.
+        wait_until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
         yield
     finally:
         for process in processes:
