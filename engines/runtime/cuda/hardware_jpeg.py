@@ -26,9 +26,6 @@ class HardwareJpegDecoder:
         self._count = 0
         self._refused: list[int] = []
 
-    def is_idle(self) -> bool:
-        return self._engines.is_idle()
-
     def enqueue(
         self, jpegs: Sequence[Picture], files: Sequence[int], targets: Sequence[Planes], placements: Sequence[Placement]
     ) -> None:

@@ -44,9 +44,6 @@ class JpegEngines:
         for _ in range(batches):
             self._idle.put(_Decoder(resources, handle))
 
-    def is_idle(self) -> bool:
-        return not self._idle.empty()
-
     def decode(self, files: Sequence[int], sizes: Sequence[int], targets: Sequence[Planes], stream: int) -> bool:
         """Decodes the baseline JPEGs at these host addresses to Y, Cb and Cr planes. False if any file was refused.
 

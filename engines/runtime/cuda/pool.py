@@ -1,4 +1,4 @@
-"""One lane's GPU memory for pictures, and the decoders that fill it."""
+"""One lane's GPU memory for pictures, and the decoder that fills it."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,7 +18,6 @@ MAX_PICTURES = 1024
 _PADDED_PIXELS = HARDWARE_PIXELS + (2 << 20)
 POOL_BYTES = 3 * _PADDED_PIXELS + jpeg.room_bytes(_PADDED_PIXELS, HARDWARE_BYTES)
 """It holds the largest JPEG that reaches the GPU. A larger batch goes in parts."""
-_HARDWARE_FROM_BATCH = 8
 
 
 class PicturePool:
@@ -28,9 +27,11 @@ class PicturePool:
         self, resources: ExitStack, architecture: int, stream: Any, nvjpeg: JpegEngines | None, cuda_jpeg: bool
     ) -> None:
         self._stream = stream
-        self._cuda = jpeg.CudaJpegDecoder(resources, architecture, stream, MAX_PICTURES) if cuda_jpeg else None
-        self._hardware = HardwareJpegDecoder(resources, architecture, stream, MAX_PICTURES, nvjpeg) if nvjpeg else None
-        self._decoder: JpegDecoder | None = self._cuda or self._hardware
+        self._decoder: JpegDecoder | None = None
+        if cuda_jpeg:
+            self._decoder = jpeg.CudaJpegDecoder(resources, architecture, stream, MAX_PICTURES)
+        elif nvjpeg is not None:
+            self._decoder = HardwareJpegDecoder(resources, architecture, stream, MAX_PICTURES, nvjpeg)
         self._memory = device.device_memory(resources, POOL_BYTES, stream)
         self._staging = device.pinned_memory(resources, HARDWARE_BYTES)[0].ctypes.data if self._decoder else 0
         self._jpegs: list[int] = []
@@ -39,9 +40,6 @@ class PicturePool:
         """Starts to decode or upload as many of the pictures as fit, in place of the last. The stream must be idle."""
         planes = self._allot(pictures)
         self._jpegs = [index for index in range(len(planes)) if pictures[index].encoded]
-        if self._cuda and self._hardware:
-            use_hardware = len(self._jpegs) >= _HARDWARE_FROM_BATCH and self._hardware.is_idle()
-            self._decoder = self._hardware if use_hardware else self._cuda
         if self._jpegs and self._decoder:
             jpegs = [pictures[index] for index in self._jpegs]
             files = pinned_addresses([each.data for each in jpegs], self._staging)
