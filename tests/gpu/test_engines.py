@@ -128,21 +128,36 @@ def test_engines_that_share_workspaces_keep_their_own_answers(built, load):
 
 
 def test_under_a_cap_a_swap_still_fits_and_what_cannot_fit_is_refused(built):
-    from trtserve.engines.runtime.cuda.pool import POOL_BYTES
+    from trtserve.engines.runtime.cuda.pool import SMALL_POOL_BYTES
 
     _, spec, plan, _ = built("demo", "int8")
     with (
-        closing(open_backend("tensorrt", max_gpu_bytes=CONTEXT_BYTES + POOL_BYTES + 10**6)) as tiny,
+        closing(open_backend("tensorrt", max_gpu_bytes=CONTEXT_BYTES + SMALL_POOL_BYTES + 10**6)) as tiny,
         pytest.raises(NoRoomError, match="TRTSERVE_MAX_GPU_BYTES"),
     ):
         tiny.load(plan.data, spec)
     with (
-        closing(open_backend("tensorrt", max_gpu_bytes=CONTEXT_BYTES + 3 * POOL_BYTES)) as small,
+        closing(open_backend("tensorrt", max_gpu_bytes=CONTEXT_BYTES + 5 * SMALL_POOL_BYTES)) as small,
         closing(small.load(plan.data, spec)) as old,
         closing(small.load(plan.data, spec)) as new,
     ):
         assert small.lanes == 1 and new.replicas == old.replicas
         assert batch_fault(new, spec, scene_files()) is None
+        large = encode(Image.fromarray(draw_scene(0).pixels).resize((6000, 5000)), "JPEG")
+        pictures = [picture_from_file(data, spec, keep_jpeg=True) for data in (scene_files()[0], large)]
+        found = new.detect(pictures, [Options()] * 2)
+        assert found.cpu_decoded == 1 and all(len(each.rows) for each in found.results)
+
+
+def test_lanes_that_share_one_workspace_keep_their_own_answers(built, monkeypatch):
+    monkeypatch.setattr("trtserve.engines.runtime.cuda.engine.GpuEngine._has_room_for", lambda *_: False)
+    _, spec, plan, _ = built("demo", "int8")
+    pictures = mixed_pictures(spec, 6)
+    with closing(open_backend("tensorrt", lanes=3)) as backend, closing(backend.load(plan.data, spec)) as engine:
+        alone = [engine.detect([picture], [Options()]).results for picture in pictures]
+        with ThreadPoolExecutor(3) as pool:
+            found = list(pool.map(lambda picture: engine.detect([picture], [Options()]).results, pictures * 100))
+    assert found == alone * 100
 
 
 def assert_gives_the_cpus_best_box(engine, graph, spec, slack):

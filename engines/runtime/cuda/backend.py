@@ -15,9 +15,9 @@ from trtserve.detection.spec import ModelSpec
 from trtserve.engines.runtime.cuda import device, nvjpeg
 from trtserve.engines.runtime.cuda.context import TensorRtContext
 from trtserve.engines.runtime.cuda.engine import GpuEngine, Lane
-from trtserve.engines.runtime.cuda.pool import POOL_BYTES
+from trtserve.engines.runtime.cuda.pool import POOL_BYTES, SMALL_POOL_BYTES
 from trtserve.engines.runtime.cuda.shared_files import SharedFiles
-from trtserve.engines.runtime.cuda.workspaces import Workspaces
+from trtserve.engines.runtime.cuda.workspaces import Workspace
 from trtserve.engines.runtime.decoders import JpegChoice
 from trtserve.engines.runtime.memory import MemoryBudget
 from trtserve.engines.runtime.protocol import BackendName, Plan, PlanOptions, Precision, Progress
@@ -26,12 +26,10 @@ from trtserve.engines.trt.builder import plan_for_serving, plan_for_tracing
 if TYPE_CHECKING:
     import onnx
 
-_LANES = 5
-"""While two batches infer, the others are being gathered, decoded or answered."""
+_LANES = 3
+"""While one batch infers, one decodes and one is answered. More make each batch smaller, and no faster."""
 _LANES_WITH_CPU_DECODING = 2
-_WORKSPACES = 2
-"""One batch runs while the other is read and the next is launched."""
-_LANES_SHARE = 0.4
+_POOLS_SHARE = 0.22
 """Of the GPU memory that there is room for. The rest is for engines."""
 
 
@@ -53,13 +51,17 @@ class GpuBackend:
                 )
             self.decodes_jpeg = jpeg != "cpu"
             budget = MemoryBudget(max_bytes, device.free_bytes)
-            affordable = max(1, int(_LANES_SHARE * budget.room() / POOL_BYTES))
+            for_pools = int(_POOLS_SHARE * budget.room())
+            affordable = max(1, for_pools // SMALL_POOL_BYTES)
             self.lanes = lanes or min(_LANES if self.decodes_jpeg else _LANES_WITH_CPU_DECODING, affordable)
-            budget.claim(resources, self.lanes * POOL_BYTES)
-            self._workspaces = Workspaces(min(self.lanes, _WORKSPACES), budget)
+            pool_bytes = min(max(for_pools // self.lanes, SMALL_POOL_BYTES), POOL_BYTES)
+            budget.claim(resources, self.lanes * pool_bytes)
+            self._workspaces = [Workspace(resources, budget) for _ in range(self.lanes)]
             self._lanes: LifoQueue[Lane] = LifoQueue(self.lanes)
             for number in range(self.lanes):
-                self._lanes.put(Lane(resources, number, gpu.architecture, engines, cuda_jpeg=jpeg in ("auto", "cuda")))
+                self._lanes.put(
+                    Lane(resources, number, gpu.architecture, engines, jpeg in ("auto", "cuda"), pool_bytes)
+                )
             self._resources = resources.pop_all()
 
     def compile(self, graph: "onnx.ModelProto", spec: ModelSpec, options: PlanOptions, progress: Progress) -> Plan:

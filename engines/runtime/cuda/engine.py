@@ -1,4 +1,4 @@
-"""Runs batches through the GPU. A lane decodes one, and then takes a workspace for the letterbox, engine and NMS."""
+"""Runs batches through the GPU. A lane decodes one, letterboxes it, and launches a graph of the engine and NMS."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,10 +16,12 @@ from trtserve.detection.spec import ModelSpec
 from trtserve.engines.runtime.cuda import device
 from trtserve.engines.runtime.cuda.letterbox import GpuLetterbox
 from trtserve.engines.runtime.cuda.nvjpeg import JpegEngines
+from trtserve.engines.runtime.cuda.pool import POOL_BYTES
 from trtserve.engines.runtime.cuda.replica import Replica
 from trtserve.engines.runtime.cuda.tensors import DeviceTensor
-from trtserve.engines.runtime.cuda.workspaces import Workspaces
+from trtserve.engines.runtime.cuda.workspaces import Workspace
 from trtserve.engines.runtime.ladder import batch_ladder as batch_ladder
+from trtserve.engines.runtime.memory import MemoryBudget
 from trtserve.engines.runtime.protocol import BatchResult, StageSeconds
 
 _SLEEP_FROM_BATCH = 4
@@ -32,18 +34,24 @@ class Lane:
     """What one batch in flight needs, whichever engine it is for."""
 
     def __init__(
-        self, resources: ExitStack, index: int, architecture: int, nvjpeg: JpegEngines | None, cuda_jpeg: bool = False
+        self,
+        resources: ExitStack,
+        index: int,
+        architecture: int,
+        nvjpeg: JpegEngines | None,
+        cuda_jpeg: bool = False,
+        pool_bytes: int = POOL_BYTES,
     ) -> None:
         self.index = index
         self.stream = device.new_stream()
-        self.letterbox = GpuLetterbox(resources, architecture, self.stream, nvjpeg, cuda_jpeg)
+        self.letterbox = GpuLetterbox(resources, architecture, self.stream, nvjpeg, cuda_jpeg, pool_bytes)
         self.prepared = device.Event(resources)
         self.finished = device.Event(resources)
         self.finished_asleep = device.Event(resources, sleeps=True)
 
 
 class GpuEngine:
-    """All its memory is allocated here, once. It has a replica for each workspace, or for as many as fit."""
+    """All its memory is allocated here, once. Each lane's replica has its own workspace, or shares one if it must."""
 
     def __init__(
         self,
@@ -51,33 +59,36 @@ class GpuEngine:
         lanes: LifoQueue[Lane],
         plan: bytes,
         spec: ModelSpec,
-        workspaces: Workspaces | None = None,
+        workspaces: Sequence[Workspace] = (),
     ) -> None:
         self._gpu = gpu
         self._lanes = lanes
         self._spec = spec
-        self._workspaces = workspaces = workspaces or Workspaces(lanes.maxsize)
         self._replicas: list[Replica] = []
         with gpu.current(), ExitStack() as resources:
             self._stream = device.new_stream()
-            for index in range(workspaces.count):
-                if index and not self._has_room_for(index):
-                    break
-                self._replicas.append(Replica(resources, gpu.architecture, plan, spec, self._stream, workspaces, index))
+            budget = MemoryBudget(None, device.free_bytes)
+            used: list[Workspace] = []
+            for index, own in enumerate(workspaces or [Workspace(resources, budget) for _ in range(lanes.maxsize)]):
+                if not used or self._has_room_for(own):
+                    used.append(own)
+                workspace = used[index % len(used)]
+                self._replicas.append(Replica(resources, gpu.architecture, plan, spec, self._stream, workspace))
             self._resources = resources.pop_all()
         self.max_batch: int = self._replicas[0].context.max_batch
         self.replicas = len(self._replicas)
 
     def detect(self, pictures: Sequence[Picture], options: Sequence[Options]) -> BatchResult:
-        with self._free_lane() as lane:
-            return self._detect(lane, range(self.replicas), pictures, options)
+        with self._free_lane() as (lane, replica):
+            return self._detect(lane, replica, pictures, options)
 
     def detect_on(self, replica: int, pictures: Sequence[Picture], options: Sequence[Options]) -> BatchResult:
-        with self._free_lane() as lane:
-            return self._detect(lane, [replica], pictures, options)
+        """A graph launches on any stream, so this need not wait for the replica's own lane."""
+        with self._free_lane(replica) as (lane, borrowed):
+            return self._detect(lane, borrowed, pictures, options)
 
     def detect_tiles(self, picture: Picture, tiles: Sequence[Tile], options: Options) -> BatchResult | None:
-        with self._free_lane() as lane:
+        with self._free_lane() as (lane, replica):
             letterbox = lane.letterbox
             letterbox.decode([picture], [Placement(picture.width, picture.height, 0, 0, picture.width, picture.height)])
             letterbox.decoded.wait()
@@ -89,7 +100,7 @@ class GpuEngine:
                 batch = tiles[start : start + self.max_batch]
                 placements = [place(tile.right - tile.left, tile.bottom - tile.top, self._spec) for tile in batch]
                 fill = partial(letterbox.fill_tiles, picture, batch, placements)
-                inferred = self._infer(lane, range(self.replicas), fill, placements, [options] * len(batch))
+                inferred = self._infer(lane, replica, fill, placements, [options] * len(batch))
                 results += inferred.results
                 seconds += inferred.seconds
             return BatchResult(results, seconds)
@@ -100,35 +111,32 @@ class GpuEngine:
             self._replicas = []
             self._stream = None
 
-    def _has_room_for(self, index: int) -> bool:
-        """A workspace is added only if that leaves room to load a second engine of this size, as a swap does."""
+    def _has_room_for(self, workspace: Workspace) -> bool:
+        """The other replicas must still fit, and so must a second engine of this size, as a swap needs."""
         first = self._replicas[0]
-        needed = first.own_bytes
-        if not self._workspaces.holds(index, first.context.workspace_bytes):
-            needed += first.context.workspace_bytes + (index + 1) * first.own_bytes
-        return needed <= self._workspaces.budget.room()
+        size = first.context.workspace_bytes
+        replicas = 2 * self._lanes.maxsize - len(self._replicas)
+        return workspace.holds(size) or size + replicas * first.own_bytes <= workspace.budget.room()
 
     @contextmanager
-    def _free_lane(self) -> Iterator[Lane]:
+    def _free_lane(self, index: int | None = None) -> Iterator[tuple[Lane, Replica]]:
         lane = self._lanes.get()
         try:
-            with self._gpu.current():
-                yield lane
+            replica = self._replicas[lane.index if index is None else index]
+            with replica.in_use, self._gpu.current():
+                yield lane, replica
         finally:
             self._lanes.put(lane)
 
     def _detect(
-        self, lane: Lane, replicas: Sequence[int], pictures: Sequence[Picture], options: Sequence[Options]
+        self, lane: Lane, replica: Replica, pictures: Sequence[Picture], options: Sequence[Options]
     ) -> BatchResult:
         if not 1 <= len(pictures) <= self.max_batch:
             raise ValueError(f"A batch holds 1 to {self.max_batch} pictures, not {len(pictures)}.")
         letterbox = lane.letterbox
         placements = [place(picture.width, picture.height, self._spec) for picture in pictures]
         letterbox.decode(pictures, placements)
-        if self._lanes.maxsize - self._lanes.qsize() > len(replicas):
-            # Another lane can use the workspace until this one's pictures are ready.
-            letterbox.decoded.wait()
-        inferred = self._infer(lane, replicas, partial(letterbox.fill, pictures, placements), placements, options)
+        inferred = self._infer(lane, replica, partial(letterbox.fill, pictures, placements), placements, options)
         results = inferred.results
         decoding = letterbox.decoded.seconds_since(letterbox.started)
         # The wait for a workspace counts as the engine's time.
@@ -148,33 +156,29 @@ class GpuEngine:
                 results[index] = error
         seconds += StageSeconds(perf_counter() - started, 0, 0, 0)
         if again:
-            second = self._detect(lane, replicas, list(again.values()), [options[index] for index in again])
+            second = self._detect(lane, replica, list(again.values()), [options[index] for index in again])
             seconds += second.seconds
             for index, result in zip(again, second.results, strict=True):
                 results[index] = result
         return BatchResult(results, seconds, len(again))
 
     def _infer(
-        self,
-        lane: Lane,
-        replicas: Sequence[int],
-        fill: _Fill,
-        placements: Sequence[Placement],
-        options: Sequence[Options],
+        self, lane: Lane, replica: Replica, fill: _Fill, placements: Sequence[Placement], options: Sequence[Options]
     ) -> BatchResult:
         stream = lane.stream.handle
         finished = lane.finished_asleep if len(placements) >= _SLEEP_FROM_BATCH else lane.finished
-        with self._workspaces.taken(replicas) as index:
-            replica = self._replicas[index]
+        replica.nms.ask(options, placements, lane.stream)
+        with ExitStack() as turn:
+            turn.enter_context(replica.workspace.turn(stream))
             fill(self._spec, replica.context.input)
-            replica.nms.ask(options, placements, lane.stream)
             lane.prepared.record(stream)
             replica.graph_for(len(placements)).launch(stream)
             finished.record(stream)
+            # Shapes that overflow their pool are made again from the engine's outputs. Boxes need those no more.
+            if self._spec.head.extra is None:
+                turn.close()
             finished.wait()
             results = replica.nms.results(options, placements, lane.stream)
-            inference = replica.inferred.seconds_since(lane.prepared)
-            nms = finished.seconds_since(replica.inferred)
-        return BatchResult(
-            results, StageSeconds(0, lane.prepared.seconds_since(lane.letterbox.filling), inference, nms)
-        )
+        preprocess = lane.prepared.seconds_since(lane.letterbox.filling)
+        inference = replica.inferred.seconds_since(lane.prepared)
+        return BatchResult(results, StageSeconds(0, preprocess, inference, finished.seconds_since(replica.inferred)))

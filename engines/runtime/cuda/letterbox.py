@@ -13,7 +13,7 @@ from trtserve.engines.runtime.cuda import device
 from trtserve.engines.runtime.cuda.nvjpeg import JpegEngines
 from trtserve.engines.runtime.cuda.nvrtc import letterbox_cubin
 from trtserve.engines.runtime.cuda.planes import Planes
-from trtserve.engines.runtime.cuda.pool import MAX_PICTURES, PicturePool
+from trtserve.engines.runtime.cuda.pool import MAX_PICTURES, POOL_BYTES, PicturePool
 from trtserve.engines.runtime.cuda.surfaces import colours_of_frame
 from trtserve.engines.runtime.cuda.tensors import DeviceTensor
 from trtserve.engines.runtime.multiples import blocks_for
@@ -34,10 +34,16 @@ class GpuLetterbox:
     """Owns one lane's decoding memory, which all engines share. For one thread at a time."""
 
     def __init__(
-        self, resources: ExitStack, architecture: int, stream: Any, nvjpeg: JpegEngines | None, cuda_jpeg: bool = False
+        self,
+        resources: ExitStack,
+        architecture: int,
+        stream: Any,
+        nvjpeg: JpegEngines | None,
+        cuda_jpeg: bool = False,
+        pool_bytes: int = POOL_BYTES,
     ) -> None:
         self._stream = stream
-        self._pool = PicturePool(resources, architecture, stream, nvjpeg, cuda_jpeg)
+        self._pool = PicturePool(resources, architecture, stream, nvjpeg, cuda_jpeg, pool_bytes)
         self._jobs, _ = device.pinned_memory(resources, MAX_PICTURES * _JOB.size)
         self._device_jobs = device.device_memory(resources, MAX_PICTURES * _JOB.size, stream)
         self._first = 0

@@ -18,13 +18,21 @@ MAX_PICTURES = 1024
 _PADDED_PIXELS = HARDWARE_PIXELS + (2 << 20)
 POOL_BYTES = 3 * _PADDED_PIXELS + jpeg.room_bytes(_PADDED_PIXELS, HARDWARE_BYTES)
 """It holds the largest JPEG that reaches the GPU. A larger batch goes in parts."""
+SMALL_POOL_BYTES = 64_000_000
+"""It holds 32 everyday photos, one of 20 megapixels, or the pixels of the largest input."""
 
 
 class PicturePool:
     """For one thread at a time. All its work is done in the order of `stream`."""
 
     def __init__(
-        self, resources: ExitStack, architecture: int, stream: Any, nvjpeg: JpegEngines | None, cuda_jpeg: bool
+        self,
+        resources: ExitStack,
+        architecture: int,
+        stream: Any,
+        nvjpeg: JpegEngines | None,
+        cuda_jpeg: bool,
+        size: int,
     ) -> None:
         self._stream = stream
         self._decoder: JpegDecoder | None = None
@@ -32,13 +40,21 @@ class PicturePool:
             self._decoder = jpeg.CudaJpegDecoder(resources, architecture, stream, MAX_PICTURES)
         elif nvjpeg is not None:
             self._decoder = HardwareJpegDecoder(resources, architecture, stream, MAX_PICTURES, nvjpeg)
-        self._memory = device.device_memory(resources, POOL_BYTES, stream)
+        self._size = size
+        self._memory = device.device_memory(resources, size, stream)
         self._staging = device.pinned_memory(resources, HARDWARE_BYTES)[0].ctypes.data if self._decoder else 0
         self._jpegs: list[int] = []
+        self._too_large = False
 
     def load(self, pictures: Sequence[Picture], placements: Sequence[Placement]) -> list[Planes]:
         """Starts to decode or upload as many of the pictures as fit, in place of the last. The stream must be idle."""
         planes = self._allot(pictures)
+        self._too_large = not planes
+        if self._too_large:
+            if not pictures[0].encoded:
+                raise ValueError("A picture is larger than the decoding pool. Make pictures with picture_from_file.")
+            # With no pitch, the letterbox reads only the pool's first bytes for it.
+            return [(self._memory, self._memory, self._memory, 0, 0)]
         self._jpegs = [index for index in range(len(planes)) if pictures[index].encoded]
         if self._jpegs and self._decoder:
             jpegs = [pictures[index] for index in self._jpegs]
@@ -52,13 +68,15 @@ class PicturePool:
 
     def undecoded(self) -> list[int]:
         """Once the stream has finished: the positions of the last load's JPEGs that were refused or may be damaged."""
+        if self._too_large:
+            return [0]
         return list(compress(self._jpegs, self._decoder.doubts())) if self._decoder else self._jpegs
 
     def _allot(self, pictures: Sequence[Picture]) -> list[Planes]:
         """After a JPEG's planes comes the room for its decoder."""
         planes: list[Planes] = []
         address = self._memory
-        end = self._memory + POOL_BYTES
+        end = self._memory + self._size
         file_bytes = 0
         for picture in pictures[:MAX_PICTURES]:
             pitch = (picture.stored_width + 63) & ~63
@@ -76,6 +94,4 @@ class PicturePool:
             if address > end or file_bytes > HARDWARE_BYTES:
                 break
             planes.append(where)
-        if not planes:
-            raise ValueError("A picture is larger than the decoding pool. Make pictures with picture_from_file.")
         return planes

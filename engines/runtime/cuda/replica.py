@@ -1,15 +1,16 @@
-"""An engine's copy for one workspace: TensorRT's context, NMS, and a CUDA graph of both for each batch size."""
+"""An engine's copy for one lane: TensorRT's context, NMS, and a CUDA graph of both for each batch size."""
 
 from bisect import bisect_left
 from contextlib import ExitStack
 from functools import partial
+from threading import Lock
 from typing import Any
 
 from trtserve.detection.spec import ModelSpec
 from trtserve.engines.runtime.cuda import device
 from trtserve.engines.runtime.cuda.context import TensorRtContext
 from trtserve.engines.runtime.cuda.nms import GpuNms, memory_bytes
-from trtserve.engines.runtime.cuda.workspaces import Workspaces
+from trtserve.engines.runtime.cuda.workspaces import Workspace
 from trtserve.engines.runtime.ladder import batch_ladder
 
 _GRAPH_BYTES = 1_000_000
@@ -23,28 +24,30 @@ class Replica:
         plan: bytes,
         spec: ModelSpec,
         stream: Any,
-        workspaces: Workspaces,
-        index: int,
+        workspace: Workspace,
     ) -> None:
-        self.context = TensorRtContext(resources, plan, stream, partial(workspaces.memory, resources, index, stream))
+        self.workspace = workspace
+        self.in_use = Lock()
+        """Contended only when `detect_on` borrows the replica for another lane."""
+        self.context = TensorRtContext(resources, plan, stream, partial(workspace.memory, resources, stream))
         max_batch = self.context.max_batch
         self._sizes = batch_ladder(max_batch)
         self.own_bytes = len(plan) + len(self._sizes) * _GRAPH_BYTES + memory_bytes(spec.head, max_batch)
         """Its GPU memory outside the workspace."""
-        workspaces.budget.claim(resources, self.own_bytes)
+        workspace.budget.claim(resources, self.own_bytes)
         self.nms = GpuNms(resources, architecture, spec.head, self.context.outputs, max_batch, stream)
         self.inferred = device.Event(resources)
         self._graphs = []
         for size in self._sizes:
             # TensorRT does set-up work on the first run at a new size, which must not be captured.
             self.context.set_batch(size)
-            with workspaces.taken([index]):
+            with workspace.turn(stream.handle):
                 self.context.enqueue(stream)
-                stream.synchronize()
+            stream.synchronize()
             graph = device.Graph(resources, stream.handle, partial(self._enqueue, size, stream))
-            with workspaces.taken([index]):
+            with workspace.turn(stream.handle):
                 graph.launch(stream.handle)
-                stream.synchronize()
+            stream.synchronize()
             self._graphs.append(graph)
 
     def graph_for(self, count: int) -> device.Graph:

@@ -13,6 +13,17 @@ constexpr int PATIENT_WALKS = 8, PATIENT_BITS = 2 << 20;
 // The scan without its stuffing and markers, in words that have their first bit highest.
 __device__ unsigned* words_of(const Job& job) { return (unsigned*)job.room + job.units; }
 
+// The 16 bytes at `at`, a multiple of 16. Those from `size` on are 0, and are not read.
+__device__ uint4 load_within(const uint4* source, int at, int size) {
+    if (at + 16 <= size) return source[at / 16];
+    unsigned words[4] = {};
+#pragma unroll
+    for (int index = 0; index < 16; ++index) {
+        if (at + index < size) words[index / 4] |= ((const unsigned char*)source)[at + index] << index % 4 * 8;
+    }
+    return {words[0], words[1], words[2], words[3]};
+}
+
 // Copies the scan to `words`, less each byte that follows 0xFF: a stuffed zero, or a marker. `ends` gets the bytes
 // copied up to each interval's marker. False if a marker is missing or out of turn.
 __device__ bool fetch_scan(const Job& job, int scan, int intervals, int* ends, unsigned* words) {
@@ -20,7 +31,7 @@ __device__ bool fetch_scan(const Job& job, int scan, int intervals, int* ends, u
     __shared__ int tile_total;
     const int me = threadIdx.x, skipped = (size_t)(job.file + scan) % 16, size = skipped + job.bytes - scan;
     const uint4* source = (const uint4*)(job.file + scan - skipped);
-    const auto load = [&](int at) { return at < size ? source[at / 16] : uint4{}; };
+    const auto load = [&](int at) { return load_within(source, at, size); };
     int copied = 0, markers = 0;
     bool in_turn = true, carried = false;
     uint4 ahead = load(16 * me);
