@@ -30,6 +30,7 @@ from trtserve.engines.pipeline.inputs import BuildInputs, read_inputs
 from trtserve.engines.pipeline.options import BuildOptions
 from trtserve.engines.pipeline.plans import ensure_plan, plan_options
 from trtserve.engines.pipeline.progress import Listener, Tracker
+from trtserve.engines.pipeline.rehearsal import Rehearsal
 from trtserve.engines.pipeline.replacing import compare_with_live, guard_refusal
 from trtserve.engines.report import Report, read_report
 from trtserve.engines.report.alignment import misaligned_convolutions
@@ -133,12 +134,14 @@ def _build(inputs: BuildInputs, store: Store, backend: Backend, tracker: Tracker
     tracker.note(*rewritten.notes)
 
     overflows = _overflows(rewritten, dataset, tracker) if spec.head.has_queries and precision != "fp32" else []
-    quantized = _quantize(inputs, rewritten, overflows, store, tracker) if precision == "int8" else None
+    compiling = plan_options(store, backend, precision, max_batch, options.optimization_level)
+    rehearsal = Rehearsal(backend, rewritten.graph, spec, compiling)
+    quantized = _quantize(inputs, rewritten, overflows, store, tracker, rehearsal) if precision == "int8" else None
     graph, quantization = (quantized.graph, quantized.report) if quantized else (rewritten.graph, None)
     graph = with_overflows(graph, overflows) if overflows else graph
 
     tracker.begin("build")
-    compiling = plan_options(store, backend, precision, max_batch, options.optimization_level)
+    rehearsal.wait()
     plan = backend.compile(graph, spec, compiling, tracker.advance)
     tracker.note(*plan.concessions.notes())
     if quantization is not None:
@@ -226,7 +229,12 @@ def _overflows(rewritten: Rewritten, dataset: CheckDataset, tracker: Tracker) ->
 
 
 def _quantize(
-    inputs: BuildInputs, rewritten: Rewritten, overflows: Sequence[str], store: Store, tracker: Tracker
+    inputs: BuildInputs,
+    rewritten: Rewritten,
+    overflows: Sequence[str],
+    store: Store,
+    tracker: Tracker,
+    rehearsal: Rehearsal,
 ) -> Quantized:
     if not inputs.calibrating or inputs.photos is None:
         tracker.begin("quantize")
@@ -247,6 +255,8 @@ def _quantize(
 
     def progress(fraction: float) -> None:
         if fraction <= RANGES_DONE:
+            # A calibration that the store has already never gets here.
+            rehearsal.start()
             tracker.advance(fraction / RANGES_DONE)
         else:
             tracker.begin("quantize")

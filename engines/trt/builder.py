@@ -27,11 +27,16 @@ _log = logging.getLogger(__name__)
 
 
 def plan_for_serving(
-    trt: ModuleType, graph: onnx.ModelProto, spec: ModelSpec, options: PlanOptions, progress: Progress
+    trt: ModuleType,
+    graph: onnx.ModelProto,
+    spec: ModelSpec,
+    options: PlanOptions,
+    progress: Progress,
+    timings: Timings | None = None,
 ) -> Plan:
     """A plan whose input and outputs are laid out for the letterbox and NMS kernels."""
     typed = versions.is_strongly_typed(trt)
-    builder = _Builder(trt, options, progress)
+    builder = _Builder(trt, options, progress, timings)
 
     def build(attempt: onnx.ModelProto, concessions: Concessions) -> bytes:
         return builder.build(*lower(attempt, spec, options.precision, typed=typed, concessions=concessions))
@@ -57,13 +62,15 @@ def plan_for_tracing(trt: ModuleType, graph: onnx.ModelProto, precision: Precisi
 class _Builder:
     """Makes the attempts at one plan."""
 
-    def __init__(self, trt: ModuleType, options: PlanOptions, progress: Progress) -> None:
+    def __init__(
+        self, trt: ModuleType, options: PlanOptions, progress: Progress, timings: Timings | None = None
+    ) -> None:
         self._trt = trt
         self._options = options
         self._progress = progress
         self._log = shared_log(trt)
         self._builder = trt.Builder(self._log)
-        self._timings = Timings(options.timing_cache)
+        self._timings = timings or Timings(options.timing_cache)
         self._furthest = 0.0
         self._nodes: list[str] = []
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from queue import LifoQueue
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from trtserve.engines.runtime.decoders import JpegChoice
 from trtserve.engines.runtime.memory import MemoryBudget
 from trtserve.engines.runtime.protocol import BackendName, Plan, PlanOptions, Precision, Progress
 from trtserve.engines.trt.builder import plan_for_serving, plan_for_tracing
+from trtserve.engines.trt.timings import Timings
 
 if TYPE_CHECKING:
     import onnx
@@ -41,6 +43,8 @@ class GpuBackend:
     ) -> None:
         self._gpu = gpu = device.Device(index)
         self.description = f"{gpu.name}, TensorRT {trt.__version__}"
+        self._timings_at = cache(Timings)
+        """Kept in memory between builds, since TensorRT 8.6.0 refuses its own files."""
         self.target = f"{gpu.name} sm_{gpu.architecture} TensorRT {trt.__version__}"
         with gpu.current(), ExitStack() as resources:
             engines = nvjpeg.open_hardware(resources, lanes or _LANES) if jpeg == "hardware" else None
@@ -66,7 +70,7 @@ class GpuBackend:
 
     def compile(self, graph: "onnx.ModelProto", spec: ModelSpec, options: PlanOptions, progress: Progress) -> Plan:
         with self._gpu.current():
-            return plan_for_serving(trt, graph, spec, options, progress)
+            return plan_for_serving(trt, graph, spec, options, progress, self._timings_at(options.timing_cache))
 
     def load(self, plan: bytes, spec: ModelSpec) -> GpuEngine:
         return GpuEngine(self._gpu, self._lanes, plan, spec, self._workspaces)
