@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trtserve.detection.errors import UnavailableError
 from trtserve.detection.image import jpeg
 from trtserve.detection.image.decoding import MAX_PIXELS, check_size, decode_image
 from trtserve.detection.image.letterbox import place, resize
@@ -36,6 +37,8 @@ class Picture:
 
     def pixels(self) -> Pixels:
         """Upright RGB, decoded on the CPU if need be."""
+        if self.on_device:
+            raise UnavailableError("The frame's GPU memory is out of the runner's reach. Set TRTSERVE_NVDEC=false.")
         if self.encoded:
             return decode_image(bytes(self.data))
         return np.frombuffer(self.data, np.uint8).reshape(self.stored_height, self.stored_width, 3)

@@ -44,14 +44,14 @@ class PicturePool:
         self._memory = device.device_memory(resources, size, stream)
         self._staging = device.pinned_memory(resources, HARDWARE_BYTES)[0].ctypes.data if self._decoder else 0
         self._jpegs: list[int] = []
-        self._too_large = False
+        self._left_out = False
 
     def load(self, pictures: Sequence[Picture], placements: Sequence[Placement]) -> list[Planes]:
         """Starts to decode or upload as many of the pictures as fit, in place of the last. The stream must be idle."""
         planes = self._allot(pictures)
-        self._too_large = not planes
-        if self._too_large:
-            if not pictures[0].encoded:
+        self._left_out = not planes
+        if self._left_out:
+            if not (pictures[0].encoded or pictures[0].on_device):
                 raise ValueError("A picture is larger than the decoding pool. Make pictures with picture_from_file.")
             # With no pitch, the letterbox reads only the pool's first bytes for it.
             return [(self._memory, self._memory, self._memory, 0, 0)]
@@ -68,12 +68,12 @@ class PicturePool:
 
     def undecoded(self) -> list[int]:
         """Once the stream has finished: the positions of the last load's JPEGs that were refused or may be damaged."""
-        if self._too_large:
+        if self._left_out:
             return [0]
         return list(compress(self._jpegs, self._decoder.doubts())) if self._decoder else self._jpegs
 
     def _allot(self, pictures: Sequence[Picture]) -> list[Planes]:
-        """After a JPEG's planes comes the room for its decoder."""
+        """Ends before a picture that does not fit or is out of reach. After a JPEG's planes is its decoder's room."""
         planes: list[Planes] = []
         address = self._memory
         end = self._memory + self._size
@@ -87,7 +87,9 @@ class PicturePool:
                 address += size + 2 * chroma + jpeg.room_bytes(size, len(picture.data))
                 file_bytes += len(picture.data)
             elif picture.on_device:
-                where = planes_of_frame(picture.data)
+                if (frame := planes_of_frame(picture.data)) is None:
+                    break
+                where = frame
             else:
                 where = (address, 0, 0, 3 * picture.stored_width, 0)
                 address += 3 * size

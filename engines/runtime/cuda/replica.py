@@ -29,12 +29,13 @@ class Replica:
         self.workspace = workspace
         self.in_use = Lock()
         """Contended only when `detect_on` borrows the replica for another lane."""
+        workspace.budget.claim(resources, len(plan))
         self.context = TensorRtContext(resources, plan, stream, partial(workspace.memory, resources, stream))
         max_batch = self.context.max_batch
         self._sizes = batch_ladder(max_batch)
         self.own_bytes = len(plan) + len(self._sizes) * _GRAPH_BYTES + memory_bytes(spec.head, max_batch)
         """Its GPU memory outside the workspace."""
-        workspace.budget.claim(resources, self.own_bytes)
+        workspace.budget.claim(resources, self.own_bytes - len(plan))
         self.nms = GpuNms(resources, architecture, spec.head, self.context.outputs, max_batch, stream)
         self.inferred = device.Event(resources)
         self._graphs = []

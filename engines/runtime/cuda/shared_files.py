@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from cuda.bindings import driver
 
-from trtserve.engines.runtime.cuda.device import Device, checked
+from trtserve.engines.runtime.cuda.device import Device
 
 PINNED_BYTES = 16 << 20
 """Workers fill their memory from the start, so under ordinary load every file lies within this much."""
@@ -40,14 +40,17 @@ class SharedFiles(mmap.mmap):
         offset = ctypes.addressof(ctypes.c_char.from_buffer(part)) - self._start
         return self._twin_start + offset if offset + len(part) <= self._pinned_bytes else None
 
-    def device_address(self, handle: bytes) -> int:
-        """Of GPU memory that the other process shares. It stays mapped for as long as these files are."""
+    def device_address(self, handle: bytes) -> int | None:
+        """Of GPU memory that the other process shares. It stays mapped with these files. None if that process died."""
         with self._opening:
             if handle not in self._opened:
                 shared = driver.CUipcMemHandle()
                 shared.reserved = handle
                 flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-                self._opened[handle] = int(checked(driver.cuIpcOpenMemHandle(shared, flags)))
+                status, address = driver.cuIpcOpenMemHandle(shared, flags)
+                if status:
+                    return None
+                self._opened[handle] = int(address)
             return self._opened[handle]
 
     def __del__(self) -> None:

@@ -120,12 +120,12 @@ class Surface(DeviceFrame):
         return rows
 
 
-def planes_of_frame(data: bytes | memoryview) -> Planes:
+def planes_of_frame(data: bytes | memoryview) -> Planes | None:
     """From the data of a `Surface.picture`, which another process made if it lies in shared memory."""
     handle, address, pitch, chroma = _PLACE.unpack_from(data)
     if isinstance(owner := getattr(data, "obj", None), SharedFiles):
         address = owner.device_address(handle)
-    return address, address + chroma, 0, pitch, pitch
+    return None if address is None else (address, address + chroma, 0, pitch, pitch)
 
 
 def colours_of_frame(data: bytes | memoryview) -> bytes:
