@@ -135,13 +135,12 @@ def _build(inputs: BuildInputs, store: Store, backend: Backend, tracker: Tracker
 
     overflows = _overflows(rewritten, dataset, tracker) if spec.head.has_queries and precision != "fp32" else []
     compiling = plan_options(store, backend, precision, max_batch, options.optimization_level)
-    rehearsal = Rehearsal(backend, rewritten.graph, spec, compiling)
-    quantized = _quantize(inputs, rewritten, overflows, store, tracker, rehearsal) if precision == "int8" else None
+    with Rehearsal(backend, rewritten.graph, spec, compiling) as rehearsal:
+        quantized = _quantize(inputs, rewritten, overflows, store, tracker, rehearsal) if precision == "int8" else None
+        tracker.begin("build")
+        rehearsal.wait(tracker.part(0, 0.8))
     graph, quantization = (quantized.graph, quantized.report) if quantized else (rewritten.graph, None)
     graph = with_overflows(graph, overflows) if overflows else graph
-
-    tracker.begin("build")
-    rehearsal.wait()
     plan = backend.compile(graph, spec, compiling, tracker.advance)
     tracker.note(*plan.concessions.notes())
     if quantization is not None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import defaultdict
+from typing import Self
 
 import onnx
 
@@ -10,36 +11,51 @@ from trtserve.calibration.graph.network import Network
 from trtserve.calibration.graph.placement import buildable, float_stem, place
 from trtserve.calibration.graph.qdq import round_to_nearest, write_qdq
 from trtserve.detection.spec import ModelSpec
-from trtserve.engines.runtime.protocol import Backend, PlanOptions
+from trtserve.engines.runtime.protocol import Backend, PlanOptions, Progress
 
 _ANY_RANGE = 6.0
 _log = logging.getLogger(__name__)
 
 
 class Rehearsal:
-    """Builds the graph with every layer in INT8 and made-up ranges, and throws the plan away."""
+    """Builds a `stand_in` for the calibrated graph, and throws the plan away."""
 
     def __init__(self, backend: Backend, graph: onnx.ModelProto, spec: ModelSpec, options: PlanOptions) -> None:
         self._backend = backend
+        self._fraction = 0.0
         self._thread = threading.Thread(target=self._build, args=(graph, spec, options), name="rehearse", daemon=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """TensorRT 8.6 cannot be stopped, and Python aborts if it ends while a thread is in there."""
+        if self._thread.is_alive():
+            _log.warning("The build stops once TensorRT has timed its kernels.")
+            self._thread.join()
 
     def start(self) -> None:
         """Does nothing the second time, or on the CPU."""
         if self._backend.name == "tensorrt" and self._thread.ident is None:
             self._thread.start()
 
-    def wait(self) -> None:
-        if self._thread.ident is not None:
-            self._thread.join()
+    def wait(self, progress: Progress) -> None:
+        while self._thread.is_alive():
+            progress(self._fraction)
+            self._thread.join(0.2)
+
+    def _advance(self, fraction: float) -> None:
+        self._fraction = fraction
 
     def _build(self, graph: onnx.ModelProto, spec: ModelSpec, options: PlanOptions) -> None:
         try:
-            self._backend.compile(_all_in_int8(graph, spec), spec, options, lambda _: None)
+            self._backend.compile(stand_in(graph, spec), spec, options, self._advance)
         except Exception as error:
             _log.debug("The rehearsal of the build failed: %s", error)
 
 
-def _all_in_int8(graph: onnx.ModelProto, spec: ModelSpec) -> onnx.ModelProto:
+def stand_in(graph: onnx.ModelProto, spec: ModelSpec) -> onnx.ModelProto:
+    """The layers that calibration gives if it keeps none in float, with made-up ranges."""
     network = Network(graph)
     layers = network.backbone() if spec.head.has_queries else network.convolutions.keys()
     placement = place(network, buildable(network, layers - float_stem(network)))
