@@ -11,6 +11,7 @@ from trtserve.engines.graph.overflow import overflows_of
 from trtserve.engines.graph.paths import has_decoder
 
 _HALF_SCALES_OPSET = 19
+_POINTWISE = frozenset({"Sigmoid", "HardSigmoid", "HardSwish", "Relu", "LeakyRelu", "Clip", "Mul", "Add"})
 _LARGEST = float(np.finfo(np.float16).max)
 
 
@@ -59,6 +60,20 @@ def fp32_nodes(graph: onnx.ModelProto) -> frozenset[str]:
         return frozenset()
     halved = _halved_tensors(graph, overflows_of(graph))
     return frozenset(node.name for node in graph.graph.node if node.output[0] not in halved)
+
+
+def fp16_nodes(graph: onnx.ModelProto) -> frozenset[str]:
+    """For such a TensorRT too: the float convolutions and their activations, which it would also time in FP32."""
+    constants = Index(graph).constants
+    halved = _halved_tensors(graph, overflows_of(graph))
+    halves: dict[str, str] = {}
+    for node in graph.graph.node:
+        computed = {name for name in node.input if name and name not in constants}
+        is_float_layer = node.op_type == "Conv" and node.input[1] in constants
+        follows_one = node.op_type in _POINTWISE and computed and computed <= halves.keys()
+        if (is_float_layer or follows_one) and node.output[0] in halved:
+            halves[node.output[0]] = node.name
+    return frozenset(halves.values())
 
 
 def _halved_tensors(model: onnx.ModelProto, overflows: frozenset[str]) -> set[str]:

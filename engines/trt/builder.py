@@ -9,7 +9,7 @@ import onnx
 
 from trtserve.detection.errors import InvalidError
 from trtserve.detection.spec import ModelSpec
-from trtserve.engines.graph.half import fp32_nodes, to_half
+from trtserve.engines.graph.half import fp16_nodes, fp32_nodes, to_half
 from trtserve.engines.graph.lowering import Boundary, lower
 from trtserve.engines.runtime.protocol import Plan, PlanOptions, Precision, Progress
 from trtserve.engines.trt import versions
@@ -113,7 +113,7 @@ class _Builder:
         _set_boundaries(trt, network, boundaries)
         config = self._configure(network.get_input(0))
         if self._options.precision != "fp32":
-            versions.keep_in_fp32(trt, network, config, fp32_nodes(graph))
+            versions.hold_precisions(trt, network, config, fp16_nodes(graph), fp32_nodes(graph))
         self._log.forget_errors()
         with versions.reporting(trt, config, self._advance):
             plan = self._builder.build_serialized_network(network, config)

@@ -48,10 +48,10 @@ def create_config(trt: ModuleType, builder: Any, precision: Precision) -> Any:
     return config
 
 
-def keep_in_fp32(trt: ModuleType, network: Any, config: Any, nodes: Set[str]) -> None:
-    """Holds these ONNX nodes' layers to FP32. A strongly typed network has that from its graph."""
-    if nodes and not is_strongly_typed(trt):
-        _constrain_precision_8(trt, network, config, nodes)
+def hold_precisions(trt: ModuleType, network: Any, config: Any, fp16: Set[str], fp32: Set[str]) -> None:
+    """Holds these ONNX nodes' layers to a precision. A strongly typed network has that from its graph."""
+    if not is_strongly_typed(trt):
+        _constrain_precision_8(trt, network, config, fp16, fp32)
 
 
 def context_without_memory(trt: ModuleType, engine: Any) -> Any:
@@ -124,12 +124,14 @@ def _allow_precision_8(trt: ModuleType, config: Any, precision: Precision) -> No
         config.set_flag(trt.BuilderFlag.INT8)
 
 
-def _constrain_precision_8(trt: ModuleType, network: Any, config: Any, nodes: Set[str]) -> None:
+def _constrain_precision_8(trt: ModuleType, network: Any, config: Any, fp16: Set[str], fp32: Set[str]) -> None:
     """The parser gives a node's name to the layer that does its work. Layers of integers take no float precision."""
-    # Unlike OBEY, this still builds where a fusion has no FP32 form. The check shows whether that mattered.
+    # Unlike OBEY, this still builds where a fusion has no such form. The check shows whether that mattered.
     config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
     for layer in map(network.get_layer, range(network.num_layers)):
-        if layer.name in nodes and layer.get_output(0).dtype == trt.DataType.FLOAT:
+        if layer.name in fp16:
+            layer.precision = trt.DataType.HALF
+        elif layer.name in fp32 and layer.get_output(0).dtype in (trt.DataType.FLOAT, trt.DataType.HALF):
             layer.precision = trt.DataType.FLOAT
             layer.set_output_type(0, trt.DataType.FLOAT)
 

@@ -3,10 +3,11 @@ import onnx
 import pytest
 
 from tests.compilable import compilable
+from trtserve.calibration.graph.network import attribute
 from trtserve.calibration.graph.sessions import Session
 from trtserve.detection.image.letterbox import letterbox
 from trtserve.engines.graph.editing import Index
-from trtserve.engines.graph.half import to_half
+from trtserve.engines.graph.half import fp16_nodes, to_half
 from trtserve.engines.graph.lowering import Boundary, lower
 from trtserve.engines.graph.stem import tile_stem, tiles_from
 from trtserve.engines.graph.tiles import tile_convolution
@@ -28,6 +29,21 @@ def test_a_tiled_stem_computes_the_same(tmp_path):
     tiled = tile_stem(graph, spec, int8=False)
     onnx.checker.check_model(tiled, full_check=True)
     assert relative_error(Session(tiled).run(tiles_from(images)), Session(graph).run(images)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["yolov8", "yolox", "head_kept"])
+def test_what_is_held_to_fp16_by_flags_is_fp16_by_type_too(name):
+    graph, _ = compilable(name, "fp32", None)
+    held = [node for node in graph.graph.node if node.name in fp16_nodes(graph)]
+    types = Index(to_half(graph)).types
+    assert {types[node.output[0]] for node in held} == {onnx.TensorProto.FLOAT16}
+    assert {"Conv", "Sigmoid", "Mul"} <= {node.op_type for node in held}
+
+
+def test_no_int8_layer_is_held_to_fp16(tmp_path):
+    graph, _ = compilable("yolo11", "int8", tmp_path)
+    (held,) = (node for node in graph.graph.node[1:] if node.op_type == "Conv" and node.name in fp16_nodes(graph))
+    assert attribute(held, "group", 1) > 1
 
 
 def test_a_tiled_stem_of_six_by_six_computes_the_same(tmp_path):
