@@ -17,9 +17,9 @@ from tests.engines.test_preprocessing import MEAN, STD, trained_on
 from tests.image_forms import encode
 from trtserve.calibration.graph.network import attribute
 from trtserve.calibration.graph.sessions import Session
-from trtserve.detection.errors import BadImageError, TrtserveError
+from trtserve.detection.errors import BadImageError, TrtserveError, UnavailableError
 from trtserve.detection.image.letterbox import letterbox
-from trtserve.detection.image.pictures import picture_from_file, picture_from_pixels
+from trtserve.detection.image.pictures import Picture, picture_from_file, picture_from_pixels
 from trtserve.detection.results import Options
 from trtserve.detection.truth.scoring import Truth, score
 from trtserve.engines.check.batches import batch_fault
@@ -331,6 +331,20 @@ def test_files_in_shared_memory_give_the_same_answers_pinned_or_not(backend, bui
             found = engine.detect([replace(picture, data=view)], [Options()])
             np.testing.assert_array_equal(found.results[0].rows, expected.rows)
             assert found.cpu_decoded == 0 or not backend.decodes_jpeg
+
+
+def test_a_frame_whose_gpu_memory_is_gone_fails_alone(backend, built, load):
+    from trtserve.engines.runtime.cuda.surfaces import _COLOURS, _PLACE
+
+    _, spec, plan, _ = built("demo", "int8")
+    engine, pictures = load(plan, spec), mixed_pictures(spec, 2)
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        file.truncate(1 << 20)
+        unknown_handle = backend.map_files(file.fileno())[: _PLACE.size + _COLOURS.size]
+    frame = Picture(unknown_handle, 640, 360, 640, 360, on_device=True)
+    first, gone, last = engine.detect([pictures[0], frame, pictures[1]], [Options()] * 3).results
+    assert isinstance(gone, UnavailableError)
+    assert [first, last] == engine.detect(pictures, [Options()] * 2).results
 
 
 def test_neither_an_unusable_timing_cache_nor_a_failing_inspector_fails_a_build(backend, load, tmp_path, monkeypatch):

@@ -53,7 +53,7 @@ def test_the_cpu_has_the_last_word_on_a_sliced_jpeg(server, reference):
     assert server.detect(whole[: len(whole) // 2] + whole[-2:], **SLICED).status_code == 400
 
 
-def test_a_camera_is_decoded_by_nvdec_and_outlives_the_runner(server, reference, rtsp_server, tmp_path):  # noqa: F811
+def test_a_camera_is_decoded_by_nvdec_and_outlives_its_processes(server, reference, rtsp_server, tmp_path):  # noqa: F811
     (pixels,) = moving_scene(1)
     pixels = pixels[: len(pixels) // 2 * 2, : pixels.shape[1] // 2 * 2]
     people = len(reference.detect(pixels, conf=0.6))
@@ -70,7 +70,14 @@ def test_a_camera_is_decoded_by_nvdec_and_outlives_the_runner(server, reference,
         shown = Image.open(io.BytesIO(server.http.get("/v1/streams/door/snapshot?draw=false").content))
         assert np.abs(np.asarray(shown, int) - pixels).mean() < 5
 
-        server.children("runner")[0].kill()
+        runners = server.children("runner")
+        server.children("streams")[0].kill()
+        wait_until(lambda: server.metric("trtserve_restarts_total", process="streams") == 1)
+        frames = status()["frames"]
+        wait_until(lambda: status()["frames"] > frames + 5)
+        assert server.children("runner") == runners
+
+        runners[0].kill()
         wait_until(lambda: status()["state"] != "running")
         frames = status()["frames"]
         wait_until(lambda: status()["frames"] > frames + 5)
