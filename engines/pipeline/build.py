@@ -138,7 +138,7 @@ def _build(inputs: BuildInputs, store: Store, backend: Backend, tracker: Tracker
     with Rehearsal(backend, rewritten.graph, spec, compiling) as rehearsal:
         quantized = _quantize(inputs, rewritten, overflows, store, tracker, rehearsal) if precision == "int8" else None
         tracker.begin("build")
-        rehearsal.wait(tracker.part(0, 0.8))
+        rehearsal.wait(tracker.part(0, 0.3))
     graph, quantization = (quantized.graph, quantized.report) if quantized else (rewritten.graph, None)
     graph = with_overflows(graph, overflows) if overflows else graph
     plan = backend.compile(graph, spec, compiling, tracker.advance)

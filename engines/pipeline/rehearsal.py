@@ -23,6 +23,9 @@ class Rehearsal:
     def __init__(self, backend: Backend, graph: onnx.ModelProto, spec: ModelSpec, options: PlanOptions) -> None:
         self._backend = backend
         self._fraction = 0.0
+        self._idle = threading.Event()
+        """Ctrl-C during `Thread.join` makes a running thread look finished."""
+        self._idle.set()
         self._thread = threading.Thread(target=self._build, args=(graph, spec, options), name="rehearse", daemon=True)
 
     def __enter__(self) -> Self:
@@ -30,19 +33,19 @@ class Rehearsal:
 
     def __exit__(self, *_: object) -> None:
         """TensorRT 8.6 cannot be stopped, and Python aborts if it ends while a thread is in there."""
-        if self._thread.is_alive():
+        if not self._idle.is_set():
             _log.warning("The build stops once TensorRT has timed its kernels.")
-            self._thread.join()
+            self._idle.wait()
 
     def start(self) -> None:
         """Does nothing the second time, or on the CPU."""
         if self._backend.name == "tensorrt" and self._thread.ident is None:
+            self._idle.clear()
             self._thread.start()
 
     def wait(self, progress: Progress) -> None:
-        while self._thread.is_alive():
+        while not self._idle.wait(0.2):
             progress(self._fraction)
-            self._thread.join(0.2)
 
     def _advance(self, fraction: float) -> None:
         self._fraction = fraction
@@ -52,6 +55,8 @@ class Rehearsal:
             self._backend.compile(stand_in(graph, spec), spec, options, self._advance)
         except Exception as error:
             _log.debug("The rehearsal of the build failed: %s", error)
+        finally:
+            self._idle.set()
 
 
 def stand_in(graph: onnx.ModelProto, spec: ModelSpec) -> onnx.ModelProto:
