@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from trtserve.detection.errors import TrtserveError
 
 CONTEXT_BYTES = 560_000_000
-"""For CUDA and TensorRT themselves, which no call tells. They take 550 MB of an H200, and less of a smaller card."""
+"""For CUDA and TensorRT themselves, which no call tells. They take 550 MB of an H100, and less of a smaller card."""
 _MB = 10**6
 
 

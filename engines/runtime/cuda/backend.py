@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import cache
+from pathlib import Path
 from queue import LifoQueue
 from typing import TYPE_CHECKING, Any
 
@@ -43,8 +43,8 @@ class GpuBackend:
     ) -> None:
         self._gpu = gpu = device.Device(index)
         self.description = f"{gpu.name}, TensorRT {trt.__version__}"
-        self._timings_at = cache(Timings)
-        """Kept in memory between builds, since TensorRT 8.6.0 refuses its own files."""
+        self._timings: dict[Path | None, Timings] = {}
+        """Kept between builds, since TensorRT 8.6.0 refuses its own files. A running build has one to itself."""
         self.target = f"{gpu.name} sm_{gpu.architecture} TensorRT {trt.__version__}"
         with gpu.current(), ExitStack() as resources:
             engines = nvjpeg.open_hardware(resources, lanes or _LANES) if jpeg == "hardware" else None
@@ -69,8 +69,11 @@ class GpuBackend:
             self._resources = resources.pop_all()
 
     def compile(self, graph: "onnx.ModelProto", spec: ModelSpec, options: PlanOptions, progress: Progress) -> Plan:
+        timings = self._timings.pop(options.timing_cache, None) or Timings(options.timing_cache)
         with self._gpu.current():
-            return plan_for_serving(trt, graph, spec, options, progress, self._timings_at(options.timing_cache))
+            plan = plan_for_serving(trt, graph, spec, options, progress, timings)
+        self._timings[options.timing_cache] = timings
+        return plan
 
     def load(self, plan: bytes, spec: ModelSpec) -> GpuEngine:
         return GpuEngine(self._gpu, self._lanes, plan, spec, self._workspaces)
