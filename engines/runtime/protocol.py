@@ -88,7 +88,7 @@ class Engine(Protocol):
 
 @runtime_checkable
 class ReplicatedEngine(Engine, Protocol):
-    """An engine with several copies of its graphs. `detect` takes whichever is free, so a check names each."""
+    """An engine with a copy of its graphs for each lane. `detect` takes whichever is free, so a check names each."""
 
     replicas: int
 

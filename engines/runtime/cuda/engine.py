@@ -61,6 +61,7 @@ class GpuEngine:
         spec: ModelSpec,
         workspaces: Sequence[Workspace] = (),
     ) -> None:
+        """Without `workspaces`, as release 0.1 calls it, it makes its own."""
         self._gpu = gpu
         self._lanes = lanes
         self._spec = spec
