@@ -1,14 +1,19 @@
-"""Segmentation, pose and OBB models, from the ONNX file to their shapes."""
+"""Segmentation, pose, OBB and DETR models and other exporters' files, from the ONNX file to their results."""
+
+from contextlib import closing
 
 import numpy as np
 import pytest
 
-from tests.task_graphs import obb, pose, segment
+from tests.engines.graph import exports
+from tests.engines.test_detr import LARGE
+from tests.task_graphs import obb, pose, segment, yolov5_segment
 from trtserve.detection.boxes.overlap import box_ious
 from trtserve.detection.image.pictures import picture_from_pixels
 from trtserve.detection.results import Options
-from trtserve.detection.tasks import TASKS
+from trtserve.detection.tasks import task_of
 from trtserve.engines.graph.inspection import inspect_model
+from trtserve.engines.graph.overflow import find_overflows, with_overflows
 from trtserve.engines.graph.proofs import noise_images
 from trtserve.engines.graph.rewrite import rewrite
 from trtserve.engines.runtime.cpu import CpuBackend
@@ -16,23 +21,49 @@ from trtserve.engines.runtime.protocol import PlanOptions
 
 pytestmark = pytest.mark.gpu
 
+FORMS = {
+    "end2end-seg": lambda: inspect_model(segment(end2end=True, bins=1)),
+    "end2end-pose": lambda: inspect_model(pose(end2end=True, bins=1, coding="offset")),
+    "end2end-obb": lambda: inspect_model(obb(end2end=True, bins=1, coding="plain")),
+    "yolov5-seg": lambda: inspect_model(yolov5_segment(), layout="yolov5-seg"),
+    "grey": lambda: inspect_model(exports.grey()),
+    "uint8-channels-last": lambda: inspect_model(exports.channels_last(uint8=True)),
+}
+
+
+def assert_finds_what_the_cpu_finds(backend, graph, spec, precision):
+    """The CPU's ten best, with their shapes, are among the engine's hundred."""
+    photos = [(255 * image).astype(np.uint8).transpose(1, 2, 0) for image in noise_images(3, spec.height, spec.width)]
+    pictures = [picture_from_pixels(photo, spec) for photo in photos]
+    reference = CpuBackend().load(graph.SerializeToString(), spec)
+    expected = reference.detect(pictures, [Options(max_det=10, iou=1)] * 3).results
+
+    plan = backend.compile(graph, spec, PlanOptions(precision, 4, 0), lambda _: None)
+    with closing(backend.load(plan.data, spec)) as engine:
+        results = engine.detect(pictures, [Options(max_det=100, iou=1)] * 3).results
+    for found, wanted in zip(results, expected, strict=True):
+        assert len(wanted.rows) > 0
+        alike = box_ious(wanted.boxes, found.boxes)
+        if task := task_of(wanted):
+            alike = task.similarity(wanted, found) * (alike > 0.9)
+        assert alike.max(axis=1).mean() > 0.95
+
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("make", [segment, pose, obb])
 def test_an_engine_gives_the_shapes_that_the_cpu_gives(backend, make, precision):
     model = rewrite(inspect_model(make()))
-    photos = [(255 * image).astype(np.uint8).transpose(1, 2, 0) for image in noise_images(3, 128, 128)]
-    pictures = [picture_from_pixels(photo, model.spec) for photo in photos]
-    reference = CpuBackend().load(model.graph.SerializeToString(), model.spec)
-    expected = reference.detect(pictures, [Options(max_det=10, iou=1)] * 3).results
+    assert_finds_what_the_cpu_finds(backend, model.graph, model.spec, precision)
 
-    plan = backend.compile(model.graph, model.spec, PlanOptions(precision, 4, 0), lambda _: None)
-    engine = backend.load(plan.data, model.spec)
-    try:
-        results = engine.detect(pictures, [Options(max_det=100, iou=1)] * 3).results
-    finally:
-        engine.close()
-    for found, wanted in zip(results, expected, strict=True):
-        assert len(wanted.rows) > 0
-        alike = TASKS[model.spec.task].similarity(wanted, found) * (box_ious(wanted.boxes, found.boxes) > 0.9)
-        assert alike.max(axis=1).mean() > 0.95
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_other_form_gives_what_the_cpu_gives(backend, form):
+    model = rewrite(FORMS[form]())
+    assert_finds_what_the_cpu_finds(backend, model.graph, model.spec, "fp16")
+
+
+def test_a_detr_that_overflows_fp16_gives_what_the_cpu_gives(backend):
+    model = rewrite(inspect_model(exports.detr(gain=LARGE)))
+    overflows = find_overflows(model.graph, noise_images(2, *exports.SIZE))
+    assert overflows
+    assert_finds_what_the_cpu_finds(backend, with_overflows(model.graph, overflows), model.spec, "fp16")
