@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.accuracy.pool import one_core_each
-from benchmarks.accuracy.recipes import DEMO, MODELS
+from benchmarks.accuracy.recipes import DEMO, DETR, MODELS, RECIPES
 from benchmarks.accuracy.trials import Trial, run_trials
 from trtserve.calibration.loss.agreement import DEFAULT_MAX_LOSS
 from trtserve.calibration.loss.estimate import Errors
@@ -39,7 +39,8 @@ def main() -> None:
 
     with one_core_each(arguments.jobs) as pool:
         of_model = partial(run_trials, data=arguments.data, work=arguments.work)
-        trials = list(chain(*pool.map(of_model, [*MODELS.values(), DEMO])))
+        detr, *others = pool.map(of_model, [DETR, *MODELS.values(), DEMO])
+    trials = list(chain(*others))
     print("| Model | Engine | Loss | Estimates | Checks passed |\n|---|---|---|---|---|")
     bad_passes: list[bool] = []
     for trial in trials:
@@ -51,6 +52,15 @@ def main() -> None:
         print(f"| {trial.model} | {trial.name} | {trial.loss:.2f} | {spread} | {sum(passes)} of {len(passes)} |")
     print(f"\nOf {len(bad_passes)} checks of engines that lose over {_BAD_LOSS}, {sum(bad_passes)} passed.")
     print(f"Fitted to all models: {_fit(trials)}")
+    _print_markup(detr)
+
+
+def _print_markup(trials: Sequence[Trial]) -> None:
+    print(f"\n| {DETR.title} | Loss | Estimate without a markup |\n|---|---|---|")
+    for trial in trials:
+        print(f"| {trial.name} | {trial.loss:.2f} | {trial.errors.loss():.2f} |")
+    losses, estimates = zip(*((each.loss, each.errors.loss()) for each in trials if each.name in RECIPES), strict=True)
+    print(f"\nIts engines lose {sum(losses) / sum(estimates):.1f} times their estimates.")
 
 
 def _verdicts(trial: Trial, estimates: Sequence[float]) -> list[bool]:

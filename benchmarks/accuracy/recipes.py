@@ -40,6 +40,8 @@ MODELS = {
 }
 DEMO = Model("Demo", "detector.onnx", Options(conf=0.001, iou=0.7, multi_label=True))
 """It stands for models of one narrow scene, which are sure of every object. Only the prices use it."""
+DETR = Model("DEIMv2 Atto", "deimv2_atto.onnx", Options(conf=0.001, multi_label=True))
+"""It is left out of the prices, and gives the markup on them."""
 RECIPES = {
     "default": Recipe("**Defaults**", QuantizationSettings()),
     "mse": Recipe("No search, `mse`", QuantizationSettings(search=False)),

@@ -84,7 +84,9 @@ class Agreement(Record):
     shapes: ShapeAgreement | None = None
 
 
-def measure_agreement(reference: Sequence[Detections], found: Sequence[Detections], labels: Sequence[str]) -> Agreement:
+def measure_agreement(
+    reference: Sequence[Detections], found: Sequence[Detections], labels: Sequence[str], markup: float = 1.0
+) -> Agreement:
     """Compares an engine's detections with the float model's, both made with `CHECK_OPTIONS`, photo by photo."""
     rows = np.concatenate([detections.rows for detections in reference])
     is_object = rows[:, 4] > SERVING_CONF
@@ -123,7 +125,7 @@ def measure_agreement(reference: Sequence[Detections], found: Sequence[Detection
     # One lost box of a rare class says little, so each class starts with one box that agrees.
     worst_first = sorted(classes, key=lambda c: (c.map50_95 * c.objects + 1) / (c.objects + 1))
     return Agreement(
-        loss=departure.loss(),
+        loss=departure.loss(markup),
         map50_95=whole.map50_95,
         recall=whole.recall,
         precision=whole.recall * whole.objects / reported if reported else 0,

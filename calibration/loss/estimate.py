@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from trtserve.detection.boxes.overlap import class_ious
 from trtserve.detection.results import Detections, Floats, Options
+from trtserve.detection.spec import Head
 from trtserve.detection.tasks import Task, task_of
 
 LOWEST_SCORE = 0.05
@@ -53,6 +54,13 @@ class Errors(NamedTuple):
 
 PRICES = Errors(scores=53, twins=11, typical_shift=1610, far_shift=2000)
 """In points. `python -m benchmarks.accuracy.prices` fits them."""
+_DETR_MARKUP = 2.5
+"""A DETR's many faint boxes swell the sum of scores, so its errors look smaller. The same program measures this."""
+
+
+def markup_for(head: Head) -> float:
+    """The factor by which this head's errors cost more than `PRICES` say."""
+    return _DETR_MARKUP if head.has_queries else 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +104,9 @@ class Departure:
             photos = zip(reference, found, strict=True)
             self.similarities = np.concatenate([_similarities(self.task, *photo) for photo in photos])
 
-    def loss(self) -> float:
+    def loss(self, markup: float = 1.0) -> float:
         """In points: that of the boxes or that of the task's shapes, whichever is more."""
-        return max(self.errors().loss(), self.errors(shapes=True).loss())
+        return min(markup * max(self.errors().loss(), self.errors(shapes=True).loss()), 100.0)
 
     def errors(self, class_id: int | None = None, *, shapes: bool = False) -> Errors:
         """In all classes together, or in one. With `shapes`, the shifts are those of the task's shapes, if any."""

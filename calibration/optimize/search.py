@@ -16,7 +16,7 @@ from trtserve.calibration.graph.network import Network
 from trtserve.calibration.graph.placement import QdqPlacement, buildable, place
 from trtserve.calibration.graph.qdq import write_qdq
 from trtserve.calibration.graph.sessions import Session
-from trtserve.calibration.loss.estimate import CHECK_OPTIONS, Departure
+from trtserve.calibration.loss.estimate import CHECK_OPTIONS, Departure, markup_for
 from trtserve.calibration.optimize.speed import ARITHMETIC, added_time
 from trtserve.calibration.optimize.tuning import Tuning
 from trtserve.calibration.parallel import parallel_map
@@ -153,7 +153,7 @@ class _Simulation:
     def loss(self, graph: onnx.ModelProto) -> float:
         """What the check would estimate on these photos."""
         found = list(self._detections(Session(graph), self._spec, self._photos))
-        return Departure(self._exact, found).loss()
+        return Departure(self._exact, found).loss(markup_for(self._spec.head))
 
     def _detections(self, session: Session, spec: ModelSpec, photos: Sequence[Photo]) -> Iterator[Detections]:
         for found in parallel_map(partial(_detect, session, spec), photos):

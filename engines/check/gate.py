@@ -85,14 +85,16 @@ def measure(
     max_loss: float,
     *,
     prequantized: bool = False,
+    markup: float = 1.0,
 ) -> Check:
     """Compares the engine's results with the float model's, and both with the annotations if there are any."""
+    compared = (_confident(baseline), _confident(found), labels, markup)
     return Check(
         images=len(dataset.files),
         held_out=dataset.held_out,
         synthetic=dataset.synthetic,
         max_loss=max_loss,
-        agreement=None if dataset.synthetic else measure_agreement(_confident(baseline), _confident(found), labels),
+        agreement=None if dataset.synthetic else measure_agreement(*compared),
         accuracy=true_accuracy(dataset.truths, baseline, found) if dataset.truths else None,
         prequantized=prequantized,
     )

@@ -59,7 +59,9 @@ def fp32_nodes(graph: onnx.ModelProto) -> frozenset[str]:
     if not has_decoder(Index(graph)):
         return frozenset()
     halved = _halved_tensors(graph, overflows_of(graph))
-    return frozenset(node.name for node in graph.graph.node if node.output[0] not in halved)
+    # 8.6 may find no kernel for a decoder in which a Sigmoid is held to FP32. Its values cannot overflow.
+    floats = (node for node in graph.graph.node if node.output[0] not in halved)
+    return frozenset(node.name for node in floats if node.op_type != "Sigmoid")
 
 
 def fp16_nodes(graph: onnx.ModelProto) -> frozenset[str]:

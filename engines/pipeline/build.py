@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trtserve.calibration.dataset.photos import Folders, PhotoReport, as_folders
+from trtserve.calibration.loss.estimate import markup_for
 from trtserve.calibration.quantize import RANGES_DONE, Quantized, keep_quantized, quantize
 from trtserve.calibration.report import QuantizationSettings
 from trtserve.detection.errors import InvalidError
@@ -26,12 +27,13 @@ from trtserve.engines.check.probes import make_probes
 from trtserve.engines.graph.loading import load_model
 from trtserve.engines.graph.overflow import OVERFLOW_PHOTOS, find_overflows, with_overflows
 from trtserve.engines.graph.rewrite import PROOF_IMAGES, Rewritten, rewrite
-from trtserve.engines.pipeline.inputs import BuildInputs, read_inputs
+from trtserve.engines.pipeline.inputs import BuildInputs, in_fp16, read_inputs
 from trtserve.engines.pipeline.options import BuildOptions
 from trtserve.engines.pipeline.plans import ensure_plan, plan_options
 from trtserve.engines.pipeline.progress import Listener, Tracker
 from trtserve.engines.pipeline.rehearsal import Rehearsal
 from trtserve.engines.pipeline.replacing import compare_with_live, guard_refusal
+from trtserve.engines.pipeline.rival import has_rival, why_fp16
 from trtserve.engines.report import Report, read_report
 from trtserve.engines.report.alignment import misaligned_convolutions
 from trtserve.engines.report.latency import measure_latency
@@ -82,22 +84,17 @@ def build_engine(
     name = options.name or name_from_stem(model.stem)
     source = load_model(model, external_data=external_data)
     inputs = read_inputs(name, source, options, as_folders(photos) or None, annotations, backend, tracker)
-    # Replicas that start together with the same command wait here, and then find the first one's engine.
-    with store.lock(f"build-{inputs.id}"), explained(store.root):
-        store.sweep_caches()
-        reused = store.is_sound(inputs.id)
-        if reused:
-            manifest = store.manifest(inputs.id)
-            tracker.note(
-                f"Engine {inputs.id} was built from the same inputs, so calibration and the build are skipped. "
-                "Its measurements and its stored report are those of that first build."
-            )
-            if manifest.verdict.passed:
-                tracker.begin("build")
-                ensure_plan(store, backend, manifest, tracker.advance)
-        else:
-            manifest = _build(inputs, store, backend, tracker, source_name or model.name)
-        report = read_report(store, manifest.id)
+    source_name = source_name or model.name
+    report, reused = _ensure_engine(inputs, store, backend, tracker, source_name)
+    if has_rival(inputs, backend.name):
+        tracker.note("INT8 covers only a DETR's backbone, so it has to beat an FP16 engine.")
+        rival = in_fp16(inputs, backend.target)
+        rivals_report, rival_reused = _ensure_engine(rival, store, backend, tracker.encore(), source_name)
+        if reason := why_fp16(report, rivals_report):
+            tracker.note(reason)
+            inputs, reused = rival, rival_reused
+            report = rivals_report.model_copy(update={"notes": (*rivals_report.notes, reason)})
+    manifest = store.manifest(inputs.id)
     if reused:
         before = store.models().get(name)
         # A restart with the same engine as the last one replaces nothing, and should not keep its clients waiting.
@@ -112,6 +109,28 @@ def build_engine(
     tracker.finish()
     served = store.models().get(name)
     return Built(name, manifest, reused, served is not None and served.engine == manifest.id, report, inputs, refusal)
+
+
+def _ensure_engine(
+    inputs: BuildInputs, store: Store, backend: Backend, tracker: Tracker, source_name: str
+) -> tuple[Report, bool]:
+    """The stored report of these inputs' engine, and whether the store had that engine already."""
+    # Replicas that start together with the same command wait here, and then find the first one's engine.
+    with store.lock(f"build-{inputs.id}"), explained(store.root):
+        store.sweep_caches()
+        reused = store.is_sound(inputs.id)
+        if reused:
+            manifest = store.manifest(inputs.id)
+            tracker.note(
+                f"Engine {inputs.id} was built from the same inputs, so calibration and the build are skipped. "
+                "Its measurements and its stored report are those of that first build."
+            )
+            if manifest.verdict.passed:
+                tracker.begin("build")
+                ensure_plan(store, backend, manifest, tracker.advance)
+        else:
+            manifest = _build(inputs, store, backend, tracker, source_name)
+        return read_report(store, manifest.id), reused
 
 
 def _build(inputs: BuildInputs, store: Store, backend: Backend, tracker: Tracker, source_name: str) -> Manifest:
@@ -153,7 +172,10 @@ def _build(inputs: BuildInputs, store: Store, backend: Backend, tracker: Tracker
         probes, probe_files = make_probes(detector, dataset.files, found)
         rejection = batch_verdict(engine, spec, probe_files.values())
         latency = measure_latency(detector, dataset.files)
-    check = gate.measure(dataset, baseline, found, spec.labels, inputs.max_loss, prequantized=inspection.quantized)
+    markup = markup_for(spec.head)
+    check = gate.measure(
+        dataset, baseline, found, spec.labels, inputs.max_loss, prequantized=inspection.quantized, markup=markup
+    )
     verdict = gate.judge(check, baseline, found, gate.remedy_for(options, precision, calibrated=inputs.calibrating))
     verdict = rejection or verdict
     fingerprint = _fingerprint(dataset, found)

@@ -78,6 +78,12 @@ def read_inputs(
     return replace(inputs, id=engine_id(inputs, backend.target, _RECIPE))
 
 
+def in_fp16(inputs: BuildInputs, target: str) -> BuildInputs:
+    """The same model and check photos, without calibration."""
+    floating = replace(inputs, precision="fp16", calibrating=False)
+    return replace(floating, id=engine_id(floating, target, _RECIPE))
+
+
 def engine_id(inputs: BuildInputs, target: str, recipe: int) -> str:
     """Stores hold these ids. So a new option may enter only where it differs from what builds did without it."""
     options = inputs.options

@@ -37,11 +37,12 @@ Listener = Callable[[Step], None]
 class Tracker:
     """Tells a listener of each step, and keeps the log lines and each stage's duration for the report."""
 
-    def __init__(self, listener: Listener | None) -> None:
+    def __init__(self, listener: Listener | None, reached: float = 0.0) -> None:
         self.notes: list[str] = []
         self._listener = listener
         self._stage: Stage = "inspect"
         self._fraction = 0.0
+        self._reached = reached
         self._starts: dict[Stage, float] = {}
 
     def begin(self, stage: Stage) -> None:
@@ -60,6 +61,10 @@ class Tracker:
     def part(self, start: float, end: float) -> Callable[[float], None]:
         """A progress callback for work that fills this part of the stage."""
         return lambda fraction: self.advance(start + (end - start) * fraction)
+
+    def encore(self) -> "Tracker":
+        """For a second engine of the same build. It has its own stages and notes, and never moves the bar back."""
+        return Tracker(self._listener, self._reached)
 
     def finish(self) -> None:
         """Fills the bar."""
@@ -81,5 +86,5 @@ class Tracker:
         if self._listener is not None:
             earlier = takewhile(lambda stage: stage != self._stage, _SHARES)
             before = sum(_SHARES[stage] for stage in earlier)
-            overall = round(before + _SHARES[self._stage] * self._fraction, 4)
-            self._listener(Step(self._stage, self._fraction, overall, message))
+            self._reached = max(self._reached, round(before + _SHARES[self._stage] * self._fraction, 4))
+            self._listener(Step(self._stage, self._fraction, self._reached, message))

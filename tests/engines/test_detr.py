@@ -123,8 +123,8 @@ def test_fp16_gives_the_right_answer_only_with_the_overflowing_nodes_in_fp32():
 
     operators = {node.name: node.op_type for node in graph.graph.node}
     held = {operators[name] for name in fp32_nodes(marked)}
-    assert {"Pow", "ReduceMean", "Sigmoid"} <= held
-    assert held.isdisjoint({"Conv", "MatMul"})
+    assert {"Pow", "ReduceMean"} <= held
+    assert held.isdisjoint({"Conv", "MatMul", "Sigmoid"})
     half = to_half(marked)
     assert {Index(half).types[node.output[0]] for node in half.graph.node if node.op_type == "MatMul"} == {
         TensorProto.FLOAT16
@@ -147,3 +147,12 @@ def test_an_int8_build_quantizes_the_backbone_and_stores_the_overflows(tmp_path,
     assert overflows_of(onnx.load_model_from_string(store.read(built.manifest.id, GRAPH)))
     assert store.manifest(built.manifest.id).spec.preprocessing.stretched
     assert built.manifest.format > FORMAT
+
+
+@pytest.mark.slow
+def test_the_check_rejects_a_deim_that_loses_more_than_a_yolos_errors_would_cost(tmp_path, shared_data):
+    """By its labels, this engine loses over 1.5 points."""
+    model, photos = shared_data / "models" / "deimv2_atto.onnx", shared_data / "coco" / "calibration"
+    verdict = build_engine(Store(tmp_path), CpuBackend(), model, BuildOptions(search=False), photos).manifest.verdict
+    assert not verdict.passed
+    assert verdict.loss > 1.5

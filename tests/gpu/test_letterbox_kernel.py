@@ -14,7 +14,7 @@ from trtserve.service.demo.scenes import draw_scene
 pytestmark = pytest.mark.gpu
 no_decoder = pytest.mark.parametrize("decoder", ["cpu"])
 
-SIZES = [(320, 192), (640, 427), (641, 479), (1, 1), (4000, 50), (50, 4000), (97, 61), (1920, 1080)]
+SIZES = [(320, 192), (640, 427), (641, 479), (1, 1), (4000, 50), (50, 4000), (97, 61), (470, 280), (1920, 1080)]
 
 
 def noise(width, height):

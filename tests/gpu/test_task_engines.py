@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.engines.graph import exports
@@ -16,8 +17,13 @@ from trtserve.engines.graph.inspection import inspect_model
 from trtserve.engines.graph.overflow import find_overflows, with_overflows
 from trtserve.engines.graph.proofs import noise_images
 from trtserve.engines.graph.rewrite import rewrite
+from trtserve.engines.pipeline.build import build_engine
+from trtserve.engines.pipeline.options import BuildOptions
+from trtserve.engines.pipeline.rival import why_fp16
+from trtserve.engines.report import read_report
 from trtserve.engines.runtime.cpu import CpuBackend
 from trtserve.engines.runtime.protocol import PlanOptions
+from trtserve.engines.store import Store
 
 pytestmark = pytest.mark.gpu
 
@@ -67,3 +73,17 @@ def test_a_detr_that_overflows_fp16_gives_what_the_cpu_gives(backend):
     overflows = find_overflows(model.graph, noise_images(2, *exports.SIZE))
     assert overflows
     assert_finds_what_the_cpu_finds(backend, with_overflows(model.graph, overflows), model.spec, "fp16")
+
+
+def test_a_detr_is_built_in_int8_and_fp16_and_one_of_them_serves(backend, tmp_path, scenes):
+    onnx.save(exports.detr(), tmp_path / "detr.onnx")
+    store = Store(tmp_path / "store")
+    asked = (store, backend, tmp_path / "detr.onnx", BuildOptions(search=False, optimization_level=0), scenes)
+    built = build_engine(*asked)
+    reports = [read_report(store, folder.name) for folder in (store.root / "engines").iterdir()]
+    fp16, int8 = sorted(reports, key=lambda report: report.precision)
+    assert (fp16.precision, int8.precision) == ("fp16", "int8")
+    kept = fp16 if why_fp16(int8, fp16) else int8
+    assert store.resolve("detr").id == built.report.engine == built.inputs.id == kept.engine
+    again = build_engine(*asked)
+    assert again.reused and again.manifest == built.manifest and again.report.replacement is None

@@ -20,7 +20,7 @@ from trtserve.engines.runtime.multiples import blocks_for
 
 _JOB = struct.Struct("3Q16i24s")
 _RGB, _GREY, _YCBCR, _NV12 = range(4)
-_BLOCK = 16
+_BLOCK, _PATCH_ROWS = 16, 64
 
 _KERNELS = {
     ("float32", 1): "planar_fp32",
@@ -133,7 +133,7 @@ class GpuLetterbox:
 
     def _launch(self, count: int, spec: ModelSpec, target: DeviceTensor, first: int) -> None:
         border = 4 if target.vector > 1 else 0
-        grid = (blocks_for(spec.width + border, _BLOCK), blocks_for(spec.height + border, _BLOCK), count)
+        grid = (blocks_for(spec.width + border, _BLOCK), blocks_for(spec.height + border, _PATCH_ROWS), count)
         wanted = spec.preprocessing
         canvas = (spec.width, spec.height, wanted.bgr, wanted.grey, wanted.scale)
         kernel = self._kernels[target.dtype.name, target.vector]

@@ -1,6 +1,9 @@
 // Decoded pictures to an engine's input, in one pass: colour conversion, EXIF orientation, bilinear scaling, padding.
-// Mirrors detection/image/letterbox.py. One thread makes one pixel; blockIdx.z is the picture.
+// Mirrors detection/image/letterbox.py. A block makes a patch of the input; blockIdx.z is the picture.
 #include "half.cuh"
+
+constexpr int BLOCK = 16, PATCH_ROWS = 64;  // As in letterbox.py. A block is square, and its patch as wide as it.
+constexpr int MOST_CONVERTED = 2560;        // Enough for a patch of a picture that shrinks by up to 1.5.
 
 enum Colour { RGB, GREY, YCBCR, NV12 };
 
@@ -76,28 +79,84 @@ __device__ __forceinline__ float3 mix(float3 a, float3 b, float t) {
     return make_float3(a.x + (b.x - a.x) * t, a.y + (b.y - a.y) * t, a.z + (b.z - a.z) * t);
 }
 
-// Where a scaled pixel's centre falls in the source.
-__device__ __forceinline__ float source_position(int position, int scaled_size, int source_size) {
-    return fminf(fmaxf((position + 0.5f) * ((float)source_size / scaled_size) - 0.5f, 0.f), source_size - 1.f);
-}
+// The two source pixels around a scaled pixel's centre, on one axis.
+struct Taps {
+    int first, second;
+    float weight;
 
-// Grey levels, 0 to 255 in the model's channel order, at (x, y) of its input.
-__device__ __forceinline__ float3 letterboxed(const Job& job, const Canvas& canvas, int x, int y) {
-    x -= job.left, y -= job.top;
-    if (x < 0 || y < 0 || x >= job.width || y >= job.height) return make_float3(canvas.grey, canvas.grey, canvas.grey);
-
-    const int width = job.window_right - job.window_left, height = job.window_bottom - job.window_top;
-    float3 c;
-    if (width == job.width && height == job.height) {
-        c = colour_at(job, x, y);
-    } else {
-        const float u = source_position(x, job.width, width), v = source_position(y, job.height, height);
-        const int x0 = u, y0 = v, x1 = min(x0 + 1, width - 1), y1 = min(y0 + 1, height - 1);
-        c = mix(mix(colour_at(job, x0, y0), colour_at(job, x1, y0), u - x0),
-                mix(colour_at(job, x0, y1), colour_at(job, x1, y1), u - x0), v - y0);
-        c = make_float3(rintf(c.x), rintf(c.y), rintf(c.z));
+    __device__ Taps(int position, int scaled_size, int source_size) {
+        const float centre = fmaf(position + 0.5f, (float)source_size / scaled_size, -0.5f);
+        const float clamped = fminf(fmaxf(centre, 0.f), source_size - 1.f);
+        first = clamped, second = min(first + 1, source_size - 1), weight = clamped - first;
     }
-    return canvas.bgr ? make_float3(c.z, c.y, c.x) : c;
+};
+
+// The part of a picture that one block shows. Scaling reads each source pixel several times unless it shrinks a lot, so
+// the block converts those once, into shared memory.
+struct Patch {
+    const Job job;
+    const int width, height;
+    const bool scaled;
+    uchar4* converted = nullptr;
+    int left, top, columns;
+
+    // All threads of the block call this, with the patch's corner in the model's input.
+    __device__ Patch(const Job& job, int x, int y)
+        : job(job), width(job.window_right - job.window_left), height(job.window_bottom - job.window_top),
+          scaled(width != job.width || height != job.height) {
+        __shared__ uchar4 pixels[MOST_CONVERTED];
+        x -= job.left, y -= job.top;
+        if (!scaled || x + BLOCK <= 0 || y + PATCH_ROWS <= 0 || x >= job.width || y >= job.height) return;
+        left = across(x).first, top = down(y).first, columns = across(x + BLOCK - 1).second + 1 - left;
+        const int rows = down(y + PATCH_ROWS - 1).second + 1 - top;
+        if (rows * columns > MOST_CONVERTED) return;
+        for (int row = threadIdx.y; row < rows; row += BLOCK) {
+            for (int column = threadIdx.x; column < columns; column += BLOCK) {
+                const float3 c = colour_at(job, left + column, top + row);
+                pixels[row * columns + column] = make_uchar4(c.x, c.y, c.z, 0);
+            }
+        }
+        __syncthreads();
+        converted = pixels;
+    }
+
+    __device__ Taps across(int x) const { return Taps(x, job.width, width); }
+    __device__ Taps down(int y) const { return Taps(y, job.height, height); }
+
+    __device__ float3 tap(int x, int y) const {
+        if (!converted) return colour_at(job, x, y);
+        const uchar4 c = converted[(y - top) * columns + x - left];
+        return make_float3(c.x, c.y, c.z);
+    }
+
+    // Grey levels, 0 to 255 in the model's channel order, at (x, y) of its input.
+    __device__ float3 levels(const Canvas& canvas, int x, int y) const {
+        x -= job.left, y -= job.top;
+        const bool padding = x < 0 || y < 0 || x >= job.width || y >= job.height;
+        if (padding) return make_float3(canvas.grey, canvas.grey, canvas.grey);
+        float3 c;
+        if (scaled) {
+            const Taps u = across(x), v = down(y);
+            c = mix(mix(tap(u.first, v.first), tap(u.second, v.first), u.weight),
+                    mix(tap(u.first, v.second), tap(u.second, v.second), u.weight), v.weight);
+            c = make_float3(rintf(c.x), rintf(c.y), rintf(c.z));
+        } else {
+            c = colour_at(job, x, y);
+        }
+        return canvas.bgr ? make_float3(c.z, c.y, c.x) : c;
+    }
+};
+
+// Calls `write(x, y, levels)` for this thread's pixels of the input, which has a black border of this width.
+template <typename Write>
+__device__ void for_each_pixel(const Job* __restrict__ jobs, const Canvas& canvas, int border, Write write) {
+    const int left = blockIdx.x * BLOCK - border, top = blockIdx.y * PATCH_ROWS - border, x = left + threadIdx.x;
+    const Patch patch(jobs[blockIdx.z], left, top);
+    if (x >= canvas.width + border) return;
+    for (int y = top + threadIdx.y; y < min(top + PATCH_ROWS, canvas.height + border); y += BLOCK) {
+        const bool black = x < 0 || y < 0 || x >= canvas.width || y >= canvas.height;
+        write(x + border, y + border, black ? make_float3(0, 0, 0) : patch.levels(canvas, x, y));
+    }
 }
 
 __device__ __forceinline__ void store(float* to, float value) { *to = value; }
@@ -105,32 +164,24 @@ __device__ __forceinline__ void store(Half* to, float value) { *to = to_half(val
 
 template <typename T>
 __device__ void write_planar(const Job* __restrict__ jobs, const Canvas& canvas, T* __restrict__ input) {
-    const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
-    if (x >= canvas.width || y >= canvas.height) return;
-    const float3 c = letterboxed(jobs[blockIdx.z], canvas, x, y);
     const size_t plane = (size_t)canvas.width * canvas.height;
-    T* to = input + blockIdx.z * 3 * plane + y * canvas.width + x;
-    store(to, c.x * canvas.scale);
-    store(to + plane, c.y * canvas.scale);
-    store(to + 2 * plane, c.z * canvas.scale);
+    for_each_pixel(jobs, canvas, 0, [&](int x, int y, float3 c) {
+        T* to = input + blockIdx.z * 3 * plane + y * canvas.width + x;
+        store(to, c.x * canvas.scale);
+        store(to + plane, c.y * canvas.scale);
+        store(to + 2 * plane, c.z * canvas.scale);
+    });
 }
 
 // The tiled input of engines/graph/stem.py: a black border of 2 pixels, then each 4 x 4 tile as 64 channels in the
-// order row, column, colour, with a fourth colour that no weight reads.
-struct Tiled {
-    bool inside;
-    int tiles, tile, pixel;
-    float3 levels;
-
-    __device__ Tiled(const Job* __restrict__ jobs, const Canvas& canvas) {
-        const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
-        const int across = canvas.width / 4 + 1;
-        inside = x < canvas.width + 4 && y < canvas.height + 4;
-        tiles = across * (canvas.height / 4 + 1), tile = y / 4 * across + x / 4, pixel = y % 4 * 4 + x % 4;
-        const bool border = x < 2 || y < 2 || x >= canvas.width + 2 || y >= canvas.height + 2;
-        levels = border ? make_float3(0, 0, 0) : letterboxed(jobs[blockIdx.z], canvas, x - 2, y - 2);
-    }
-};
+// order row, column, colour, with a fourth colour that no weight reads. Calls `write(tiles, tile, pixel, levels)`.
+template <typename Write>
+__device__ void for_each_tiled_pixel(const Job* __restrict__ jobs, const Canvas& canvas, Write write) {
+    const int across = canvas.width / 4 + 1, tiles = across * (canvas.height / 4 + 1);
+    for_each_pixel(jobs, canvas, 2, [&](unsigned x, unsigned y, float3 c) {
+        write(tiles, y / 4 * across + x / 4, y % 4 * 4 + x % 4, c);
+    });
+}
 
 #define LETTERBOX(name, Element)                                                                                   \
     extern "C" __global__ void name(const Job* __restrict__ jobs, Element* __restrict__ input, int width, int height, \
@@ -142,18 +193,16 @@ LETTERBOX(planar_fp16, Half) { write_planar(jobs, {width, height, bgr, grey, sca
 
 // TensorRT's HWC8 layout.
 LETTERBOX(tiled_fp16, ushort4) {
-    const Tiled at(jobs, {width, height, bgr, grey, scale});
-    if (!at.inside) return;
-    const float3 c = at.levels;
-    input[((size_t)blockIdx.z * at.tiles + at.tile) * 16 + at.pixel] =
-        make_ushort4(to_half(c.x * scale), to_half(c.y * scale), to_half(c.z * scale), 0);
+    for_each_tiled_pixel(jobs, {width, height, bgr, grey, scale}, [&](size_t tiles, int tile, int pixel, float3 c) {
+        input[(blockIdx.z * tiles + tile) * 16 + pixel] =
+            make_ushort4(to_half(c.x * scale), to_half(c.y * scale), to_half(c.z * scale), 0);
+    });
 }
 
 // TensorRT's CHW32 layout. A grey level less 128 is an INT8 value exactly, so nothing is rounded.
 LETTERBOX(tiled_int8, char4) {
-    const Tiled at(jobs, {width, height, bgr, grey, scale});
-    if (!at.inside) return;
-    const float3 c = at.levels;
-    input[(((size_t)blockIdx.z * 2 + at.pixel / 8) * at.tiles + at.tile) * 8 + at.pixel % 8] =
-        make_char4((int)c.x - 128, (int)c.y - 128, (int)c.z - 128, 0);
+    for_each_tiled_pixel(jobs, {width, height, bgr, grey, scale}, [&](size_t tiles, int tile, int pixel, float3 c) {
+        input[((blockIdx.z * 2 + pixel / 8) * tiles + tile) * 8 + pixel % 8] =
+            make_char4((int)c.x - 128, (int)c.y - 128, (int)c.z - 128, 0);
+    });
 }
