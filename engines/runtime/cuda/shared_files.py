@@ -11,6 +11,8 @@ from cuda.bindings import driver
 
 from trtserve.engines.runtime.cuda.device import Device
 
+HANDLE_BYTES = 64
+"""Of a `CUipcMemHandle`. The bindings for CUDA 12 give no field for them."""
 PINNED_BYTES = 16 << 20
 """Workers fill their memory from the start, so under ordinary load every file lies within this much."""
 
@@ -45,7 +47,7 @@ class SharedFiles(mmap.mmap):
         with self._opening:
             if handle not in self._opened:
                 shared = driver.CUipcMemHandle()
-                shared.reserved = handle
+                ctypes.memmove(shared.getPtr(), handle, HANDLE_BYTES)
                 flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
                 status, address = driver.cuIpcOpenMemHandle(shared, flags)
                 if status:

@@ -1,5 +1,6 @@
 """Video frames in GPU memory, as NV12. A picture's data then says where its frame lies, to any process on that card."""
 
+import ctypes
 import struct
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from trtserve.detection.image.yuv import Colours
 from trtserve.detection.results import Pixels
 from trtserve.engines.runtime.cuda import device
 from trtserve.engines.runtime.cuda.planes import Planes
-from trtserve.engines.runtime.cuda.shared_files import SharedFiles
+from trtserve.engines.runtime.cuda.shared_files import HANDLE_BYTES, SharedFiles
 from trtserve.engines.runtime.multiples import blocks_for
 
 _PLACE = struct.Struct("64sQQQ")
@@ -67,7 +68,8 @@ class Surfaces:
                 buffer = free.pop()
             except IndexError:
                 address = device.checked(driver.cuMemAlloc(size))
-                buffer = _Buffer(int(address), device.checked(driver.cuIpcGetMemHandle(address)).reserved)
+                handle = device.checked(driver.cuIpcGetMemHandle(address))
+                buffer = _Buffer(int(address), ctypes.string_at(handle.getPtr(), HANDLE_BYTES))
             surface = Surface(self.gpu, frame, buffer, free)
             for offset, plane, length in ((0, frame.luma, luma_bytes), (luma_bytes, frame.chroma, chroma_bytes)):
                 device.checked(driver.cuMemcpyDtoDAsync(buffer.address + offset, plane, length, _DEFAULT_STREAM))
