@@ -115,7 +115,7 @@ def measure_agreement(
     seen = set(objects[:, 5].astype(int).tolist())
     departure = Departure(reference, found)
     classes = [
-        part(labels[c], objects[:, 5] == c, accuracy.by_class[c] if accuracy else 0, _class_loss(departure, c))
+        part(labels[c], objects[:, 5] == c, accuracy.by_class[c] if accuracy else 0, _class_loss(departure, c, markup))
         for c in sorted(seen)
     ]
     areas = box_areas(objects)
@@ -166,9 +166,10 @@ def _shape_agreement(departure: Departure, is_object: np.ndarray) -> ShapeAgreem
     )
 
 
-def _class_loss(departure: Departure, class_id: int) -> float:
+def _class_loss(departure: Departure, class_id: int, markup: float) -> float:
     """Among a class's few boxes, one that NMS took from a far cell would decide the figure. So those are left out."""
-    return max(departure.errors(class_id, shapes=shapes)._replace(far_shift=0).loss() for shapes in (False, True))
+    errors = (departure.errors(class_id, shapes=shapes)._replace(far_shift=0) for shapes in (False, True))
+    return min(markup * max(each.loss() for each in errors), 100.0)
 
 
 def _has_collapsed(part: GroupAgreement, classes: int) -> bool:

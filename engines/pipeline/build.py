@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,13 +28,13 @@ from trtserve.engines.check.probes import make_probes
 from trtserve.engines.graph.loading import load_model
 from trtserve.engines.graph.overflow import OVERFLOW_PHOTOS, find_overflows, with_overflows
 from trtserve.engines.graph.rewrite import PROOF_IMAGES, Rewritten, rewrite
-from trtserve.engines.pipeline.inputs import BuildInputs, in_fp16, read_inputs
+from trtserve.engines.pipeline.inputs import BuildInputs, read_inputs
 from trtserve.engines.pipeline.options import BuildOptions
 from trtserve.engines.pipeline.plans import ensure_plan, plan_options
 from trtserve.engines.pipeline.progress import Listener, Tracker
 from trtserve.engines.pipeline.rehearsal import Rehearsal
 from trtserve.engines.pipeline.replacing import compare_with_live, guard_refusal
-from trtserve.engines.pipeline.rival import has_rival, why_fp16
+from trtserve.engines.pipeline.rival import Stored, better_of, rival_of
 from trtserve.engines.report import Report, read_report
 from trtserve.engines.report.alignment import misaligned_convolutions
 from trtserve.engines.report.latency import measure_latency
@@ -84,21 +85,16 @@ def build_engine(
     name = options.name or name_from_stem(model.stem)
     source = load_model(model, external_data=external_data)
     inputs = read_inputs(name, source, options, as_folders(photos) or None, annotations, backend, tracker)
-    source_name = source_name or model.name
-    report, reused = _ensure_engine(inputs, store, backend, tracker, source_name)
-    if has_rival(inputs, backend.name):
-        tracker.note("INT8 covers only a DETR's backbone, so it has to beat an FP16 engine.")
-        rival = in_fp16(inputs, backend.target)
-        rivals_report, rival_reused = _ensure_engine(rival, store, backend, tracker.encore(), source_name)
-        if reason := why_fp16(report, rivals_report):
-            tracker.note(reason)
-            inputs, reused = rival, rival_reused
-            report = rivals_report.model_copy(update={"notes": (*rivals_report.notes, reason)})
+    ensure = partial(_ensure_engine, store, backend, source_name or model.name)
+    if rival := rival_of(inputs, backend):
+        stored = better_of(inputs, rival, tracker, ensure, _started_with(store, name) if at_start else None)
+    else:
+        stored = ensure(inputs, tracker)
+    inputs, tracker, report, reused = stored.inputs, stored.tracker, stored.report, stored.reused
     manifest = store.manifest(inputs.id)
     if reused:
-        before = store.models().get(name)
         # A restart with the same engine as the last one replaces nothing, and should not keep its clients waiting.
-        restart = at_start and before is not None and before.started_with == manifest.id
+        restart = at_start and _started_with(store, name) == manifest.id
         replaces = manifest.verdict.passed and not restart
         replacement = compare_with_live(store, backend, inputs, tracker, manifest) if replaces else None
         current = {"name": name, "options": options, "photos": _photo_report(inputs), "notes": tuple(tracker.notes)}
@@ -111,10 +107,12 @@ def build_engine(
     return Built(name, manifest, reused, served is not None and served.engine == manifest.id, report, inputs, refusal)
 
 
-def _ensure_engine(
-    inputs: BuildInputs, store: Store, backend: Backend, tracker: Tracker, source_name: str
-) -> tuple[Report, bool]:
-    """The stored report of these inputs' engine, and whether the store had that engine already."""
+def _started_with(store: Store, name: str) -> str | None:
+    model = store.models().get(name)
+    return None if model is None else model.started_with
+
+
+def _ensure_engine(store: Store, backend: Backend, source_name: str, inputs: BuildInputs, tracker: Tracker) -> Stored:
     # Replicas that start together with the same command wait here, and then find the first one's engine.
     with store.lock(f"build-{inputs.id}"), explained(store.root):
         store.sweep_caches()
@@ -130,7 +128,7 @@ def _ensure_engine(
                 ensure_plan(store, backend, manifest, tracker.advance)
         else:
             manifest = _build(inputs, store, backend, tracker, source_name)
-        return read_report(store, manifest.id), reused
+        return Stored(inputs, tracker, read_report(store, manifest.id), reused)
 
 
 def _build(inputs: BuildInputs, store: Store, backend: Backend, tracker: Tracker, source_name: str) -> Manifest:

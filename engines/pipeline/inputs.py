@@ -80,7 +80,8 @@ def read_inputs(
 
 def in_fp16(inputs: BuildInputs, target: str) -> BuildInputs:
     """The same model and check photos, without calibration."""
-    floating = replace(inputs, precision="fp16", calibrating=False)
+    dataset = replace(inputs.dataset, held_out=len(inputs.dataset.files))
+    floating = replace(inputs, precision="fp16", calibrating=False, dataset=dataset)
     return replace(floating, id=engine_id(floating, target, _RECIPE))
 
 

@@ -1,7 +1,7 @@
 """How a build tells its caller where it is."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from time import perf_counter
 from typing import Literal
@@ -37,12 +37,12 @@ Listener = Callable[[Step], None]
 class Tracker:
     """Tells a listener of each step, and keeps the log lines and each stage's duration for the report."""
 
-    def __init__(self, listener: Listener | None, reached: float = 0.0) -> None:
+    def __init__(self, listener: Listener | None) -> None:
         self.notes: list[str] = []
         self._listener = listener
         self._stage: Stage = "inspect"
         self._fraction = 0.0
-        self._reached = reached
+        self._reached = 0.0
         self._starts: dict[Stage, float] = {}
 
     def begin(self, stage: Stage) -> None:
@@ -62,9 +62,11 @@ class Tracker:
         """A progress callback for work that fills this part of the stage."""
         return lambda fraction: self.advance(start + (end - start) * fraction)
 
-    def encore(self) -> "Tracker":
-        """For a second engine of the same build. It has its own stages and notes, and never moves the bar back."""
-        return Tracker(self._listener, self._reached)
+    def fork(self) -> "Tracker":
+        """For a second engine of the same build. It has the notes so far, and its own stages on the same bar."""
+        other = Tracker(self._relay)
+        other.notes = list(self.notes)
+        return other
 
     def finish(self) -> None:
         """Fills the bar."""
@@ -83,8 +85,12 @@ class Tracker:
         return {stage: end - start for (stage, start), end in zip(self._starts.items(), ends, strict=True)}
 
     def _tell(self, message: str | None = None) -> None:
+        earlier = takewhile(lambda stage: stage != self._stage, _SHARES)
+        before = sum(_SHARES[stage] for stage in earlier)
+        overall = round(before + _SHARES[self._stage] * self._fraction, 4)
+        self._relay(Step(self._stage, self._fraction, overall, message))
+
+    def _relay(self, step: Step) -> None:
+        self._reached = max(self._reached, step.overall)
         if self._listener is not None:
-            earlier = takewhile(lambda stage: stage != self._stage, _SHARES)
-            before = sum(_SHARES[stage] for stage in earlier)
-            self._reached = max(self._reached, round(before + _SHARES[self._stage] * self._fraction, 4))
-            self._listener(Step(self._stage, self._fraction, self._reached, message))
+            self._listener(replace(step, overall=self._reached))

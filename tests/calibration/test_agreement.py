@@ -81,3 +81,9 @@ def test_one_class_and_boxes_without_area():
     reference = [detections([0, 0, 50, 50, 0.9, 0], [10, 0, 30, 0, 0.4, 0])]
     agreement = measure_agreement(reference, reference, ["only"])
     assert (agreement.loss, agreement.recall, agreement.unseen_classes) == (0, 1, ())
+
+
+def test_a_markup_raises_the_loss_of_the_whole_and_of_each_class():
+    plain, marked = (measure_agreement(photos(), photos(cat=0.85), LABELS, markup) for markup in (1, 2.5))
+    assert marked.loss == pytest.approx(2.5 * plain.loss) and plain.loss > 0
+    assert [part.loss for part in marked.worst_classes] == pytest.approx([2.5 * p.loss for p in plain.worst_classes])
