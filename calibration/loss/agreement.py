@@ -113,9 +113,9 @@ def measure_agreement(
         )
 
     seen = set(objects[:, 5].astype(int).tolist())
-    departure = Departure(reference, found)
+    departure = Departure(reference, found, markup)
     classes = [
-        part(labels[c], objects[:, 5] == c, accuracy.by_class[c] if accuracy else 0, _class_loss(departure, c, markup))
+        part(labels[c], objects[:, 5] == c, accuracy.by_class[c] if accuracy else 0, _class_loss(departure, c))
         for c in sorted(seen)
     ]
     areas = box_areas(objects)
@@ -125,7 +125,7 @@ def measure_agreement(
     # One lost box of a rare class says little, so each class starts with one box that agrees.
     worst_first = sorted(classes, key=lambda c: (c.map50_95 * c.objects + 1) / (c.objects + 1))
     return Agreement(
-        loss=departure.loss(markup),
+        loss=departure.loss(),
         map50_95=whole.map50_95,
         recall=whole.recall,
         precision=whole.recall * whole.objects / reported if reported else 0,
@@ -166,10 +166,9 @@ def _shape_agreement(departure: Departure, is_object: np.ndarray) -> ShapeAgreem
     )
 
 
-def _class_loss(departure: Departure, class_id: int, markup: float) -> float:
+def _class_loss(departure: Departure, class_id: int) -> float:
     """Among a class's few boxes, one that NMS took from a far cell would decide the figure. So those are left out."""
-    errors = (departure.errors(class_id, shapes=shapes)._replace(far_shift=0) for shapes in (False, True))
-    return min(markup * max(each.loss() for each in errors), 100.0)
+    return max(departure.errors(class_id, shapes=shapes)._replace(far_shift=0).loss() for shapes in (False, True))
 
 
 def _has_collapsed(part: GroupAgreement, classes: int) -> bool:

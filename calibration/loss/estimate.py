@@ -94,7 +94,8 @@ class _Side:
 class Departure:
     """An engine's detections beside the float model's, photo by photo. The float model must have found something."""
 
-    def __init__(self, reference: Sequence[Detections], found: Sequence[Detections]) -> None:
+    def __init__(self, reference: Sequence[Detections], found: Sequence[Detections], markup: float = 1.0) -> None:
+        self._markup = markup
         self._exact = _Side.of(reference, found)
         self._found = _Side.of(found, reference)
         self.task = task_of(reference[0])
@@ -104,9 +105,9 @@ class Departure:
             photos = zip(reference, found, strict=True)
             self.similarities = np.concatenate([_similarities(self.task, *photo) for photo in photos])
 
-    def loss(self, markup: float = 1.0) -> float:
+    def loss(self) -> float:
         """In points: that of the boxes or that of the task's shapes, whichever is more."""
-        return min(markup * max(self.errors().loss(), self.errors(shapes=True).loss()), 100.0)
+        return max(self.errors().loss(), self.errors(shapes=True).loss())
 
     def errors(self, class_id: int | None = None, *, shapes: bool = False) -> Errors:
         """In all classes together, or in one. With `shapes`, the shifts are those of the task's shapes, if any."""
@@ -118,13 +119,13 @@ class Departure:
             exact = exact.of_class(class_id)
             found = found.of_class(class_id)
         scores = exact.rows[:, 4].astype(np.float64)
-        total = scores.sum()
+        total = scores.sum() / self._markup
         weights = scores**_TIGHTNESS
         twins = _outranked(found.rows[found.is_twin, 4], scores) - _outranked(scores[exact.is_twin], scores)
         return Errors(
             scores=float((np.square(exact.surplus).sum() + np.square(found.surplus).sum()) / total),
             twins=float(max(twins, 0) / total),
-            typical_shift=_typical_shift(exact),
+            typical_shift=self._markup * _typical_shift(exact),
             far_shift=float((weights * (exact.shifts - _SMALL_SHIFT).clip(0) ** 2).sum() / total),
         )
 

@@ -153,7 +153,7 @@ class _Simulation:
     def loss(self, graph: onnx.ModelProto) -> float:
         """What the check would estimate on these photos."""
         found = list(self._detections(Session(graph), self._spec, self._photos))
-        return Departure(self._exact, found).loss(markup_for(self._spec.head))
+        return Departure(self._exact, found, markup_for(self._spec.head)).loss()
 
     def _detections(self, session: Session, spec: ModelSpec, photos: Sequence[Photo]) -> Iterator[Detections]:
         for found in parallel_map(partial(_detect, session, spec), photos):

@@ -88,13 +88,15 @@ def measure(
     markup: float = 1.0,
 ) -> Check:
     """Compares the engine's results with the float model's, and both with the annotations if there are any."""
-    compared = (_confident(baseline), _confident(found), labels, markup)
+    agreement = None
+    if not dataset.synthetic:
+        agreement = measure_agreement(_confident(baseline), _confident(found), labels, markup)
     return Check(
         images=len(dataset.files),
         held_out=dataset.held_out,
         synthetic=dataset.synthetic,
         max_loss=max_loss,
-        agreement=None if dataset.synthetic else measure_agreement(*compared),
+        agreement=agreement,
         accuracy=true_accuracy(dataset.truths, baseline, found) if dataset.truths else None,
         prequantized=prequantized,
     )
