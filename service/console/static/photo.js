@@ -72,7 +72,10 @@ export async function refreshModels() {
   byId("key-form").hidden = !needsKey;
   const empty = needsKey ? "This server needs its API key." : "No model is served yet. Build one below.";
   say("photo-hint", models.length ? "Drop a photo here, paste one, or choose one above." : empty);
-  if (chosenModel()?.engine !== before?.engine) detect();
+  const engine = chosenModel()?.engine;
+  if (engine !== before?.engine) detect();
+  // An engine may come and go between two lists. A canary's answer looks the same, so this is done only once.
+  else if (answer && answer.engine !== engine && !answer.repeated) detect({ repeated: true });
 }
 
 function chosenModel() {
@@ -88,7 +91,7 @@ function choose(file) {
   detect();
 }
 
-async function detect() {
+async function detect({ repeated = false } = {}) {
   const [ticket, model, body] = [++latest, chosenModel(), photo];
   show(null);
   say("photo-error", "");
@@ -103,7 +106,7 @@ async function detect() {
     const seen = picture ?? (await send("POST", `${path}?conf=1&slice=0`, { body, headers: { Accept: "image/jpeg" } }));
     if (ticket !== latest) return;
     picture = seen;
-    show({ ...reply.results[0], engine: reply.engine, hint: reply.hint });
+    show({ ...reply.results[0], engine: reply.engine, hint: reply.hint, repeated });
   } catch (error) {
     if (ticket !== latest) return;
     show(null);

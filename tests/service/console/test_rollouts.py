@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from tests.servers import TOKEN, wait_until
-from tests.service.console.steps import KEY, MARKUP, click_and_answer, enter, serve_demo_as
+from tests.service.console.steps import KEY, MARKUP, choose_photo, click_and_answer, enter, serve_demo_as
 from trtserve.engines.store import GRAPH, Store
 from trtserve.engines.store.model_records import Capture, Thresholds
 from trtserve.service.demo import LABELS
@@ -146,3 +146,18 @@ def test_a_rollback_asks_about_changed_thresholds(expect, page, server, store, n
     question.get_by_role("button", name=answer).click()
     wait_until(lambda: store.model(name).engine == earlier)
     assert store.model(name).defaults.conf == conf
+
+
+def test_boxes_follow_a_rollback_of_an_engine_that_no_list_showed(expect, page, server, store, photos):
+    live = serve_demo_as(server, "undone")
+    enter(page, "API key", KEY)
+    page.locator("#model").select_option("undone")
+    # A hidden page asks for no lists.
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
+    server.admin.post("/admin/models/undone/activate", json={"engine": CANDIDATE}).raise_for_status()
+    choose_photo(page, "scene.jpg", photos[0])
+    expect(page.locator("#photo-summary")).to_contain_text(CANDIDATE)
+
+    server.admin.post("/admin/models/undone/rollback").raise_for_status()
+    page.evaluate("delete document.hidden")
+    expect(page.locator("#photo-summary")).to_contain_text(live)
