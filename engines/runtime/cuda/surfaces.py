@@ -21,7 +21,7 @@ from trtserve.engines.runtime.cuda.planes import Planes
 from trtserve.engines.runtime.cuda.shared_files import HANDLE_BYTES, SharedFiles
 from trtserve.engines.runtime.multiples import blocks_for
 
-_PLACE = struct.Struct("64sQQQ")
+_PLACE = struct.Struct(f"{HANDLE_BYTES}sQQQ")
 """The buffer's handle for other processes, its address in this one, the pitch, and the offset of the chroma."""
 _COLOURS = struct.Struct("6f")
 _SMALLEST_BUFFER = 2 << 20
