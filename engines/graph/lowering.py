@@ -8,6 +8,7 @@ import onnx
 from trtserve.detection.spec import ModelSpec
 from trtserve.engines.graph.editing import Index
 from trtserve.engines.graph.half import to_half
+from trtserve.engines.graph.norms import scale_norms
 from trtserve.engines.graph.stem import tile_stem
 from trtserve.engines.runtime.protocol import Precision
 from trtserve.engines.trt.concessions import NO_CONCESSIONS, Concessions
@@ -32,6 +33,8 @@ def lower(
     """The graph to parse, and its boundaries by tensor name. Those not named are linear, of the graph's type."""
     if precision == "fp32":
         return graph, {}
+    if precision == "int8" and not typed:
+        graph = scale_norms(graph)
     halved = typed and not concessions.fp32_scales
     if concessions.plain_layouts:
         return (to_half(graph) if halved else graph), {}

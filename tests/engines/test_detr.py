@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.engines.graph import exports
+from trtserve.calibration.graph.network import with_outputs
 from trtserve.calibration.graph.sessions import Session, onnxruntime
 from trtserve.detection.errors import InvalidError
 from trtserve.detection.image.decoding import decode_image
@@ -18,6 +19,8 @@ from trtserve.detection.results import Options
 from trtserve.engines.graph.editing import Index
 from trtserve.engines.graph.half import fp32_nodes, to_half
 from trtserve.engines.graph.inspection import inspect_model
+from trtserve.engines.graph.lowering import lower
+from trtserve.engines.graph.norms import scale_norms
 from trtserve.engines.graph.overflow import find_overflows, overflows_of, with_overflows
 from trtserve.engines.graph.proofs import noise_images
 from trtserve.engines.graph.rewrite import rewrite
@@ -26,6 +29,7 @@ from trtserve.engines.pipeline.options import BuildOptions
 from trtserve.engines.runtime.cpu import CpuBackend, CpuEngine
 from trtserve.engines.store import GRAPH, Store
 from trtserve.engines.store.manifest import FORMAT, format_of
+from trtserve.engines.trt.concessions import Concessions
 from trtserve.service.demo.scenes import draw_scene
 
 LARGE = 3000.0
@@ -129,6 +133,34 @@ def test_fp16_gives_the_right_answer_only_with_the_overflowing_nodes_in_fp32():
     assert {Index(half).types[node.output[0]] for node in half.graph.node if node.op_type == "MatMul"} == {
         TensorProto.FLOAT16
     }
+
+
+@pytest.mark.slow
+def test_for_int8_without_types_a_norm_is_right_even_in_fp16():
+    rewritten = rewrite(inspect_model(exports.detr(gain=LARGE)))
+    images = noise_images(3, *exports.SIZE)
+    marked = with_overflows(rewritten.graph, find_overflows(rewritten.graph, images[:2]))
+    lowered, _ = lower(marked, rewritten.spec, "int8", typed=False, concessions=Concessions(plain_layouts=True))
+    (expected,) = Session(marked).run(images[2:]).values()
+    np.testing.assert_allclose(in_fp16(with_overflows(lowered, []), images[2:]), expected, atol=0.2)
+
+
+@pytest.mark.parametrize("opset", [17, 18])
+def test_a_scaled_norm_is_the_same_for_large_small_and_empty_rows(opset):
+    mean = "ReduceMean(squares, axes)" if opset == 18 else "ReduceMean<axes = [-1]>(squares)"
+    graph = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": {opset}]>
+        norm (float[4, 2] x) => (float[4, 1] root) <float two = {{2}}, float e = {{0.5}}, int64[1] axes = {{-1}}> {{
+            [square] squares = Pow(x, two)
+            mean = {mean}
+            padded = Add(e, mean)
+            root = Sqrt(padded)
+        }}""")
+    rows = np.array([[-3000, 40], [2, -3], [0.01, 0.02], [0, 0]], np.float32)
+    scaled = scale_norms(with_overflows(graph, ["square"]))
+    values = Session(with_outputs(scaled, ["squares", "root"])).run(rows)
+    assert values["squares"].max() == 1
+    np.testing.assert_allclose(values["root"], Session(graph).run(rows)["root"], rtol=1e-6)
 
 
 def test_small_values_keep_nothing_in_fp32():

@@ -9,6 +9,9 @@ import pytest
 from tests.engines.graph import exports
 from tests.engines.test_detr import LARGE
 from tests.task_graphs import obb, pose, segment, yolov5_segment
+from trtserve.calibration.dataset.photos import scan_photos
+from trtserve.calibration.quantize import quantize
+from trtserve.calibration.report import QuantizationSettings
 from trtserve.detection.boxes.overlap import box_ious
 from trtserve.detection.image.pictures import picture_from_pixels
 from trtserve.detection.results import Options
@@ -68,11 +71,15 @@ def test_each_other_form_gives_what_the_cpu_gives(backend, form):
     assert_finds_what_the_cpu_finds(backend, model.graph, model.spec, "fp16")
 
 
-def test_a_detr_that_overflows_fp16_gives_what_the_cpu_gives(backend):
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_detr_that_overflows_fp16_gives_what_the_cpu_gives(backend, precision, tmp_path, scenes):
     model = rewrite(inspect_model(exports.detr(gain=LARGE)))
     overflows = find_overflows(model.graph, noise_images(2, *exports.SIZE))
     assert overflows
-    assert_finds_what_the_cpu_finds(backend, with_overflows(model.graph, overflows), model.spec, "fp16")
+    graph = model.graph
+    if precision == "int8":
+        graph = quantize(graph, model.spec, scan_photos(scenes), QuantizationSettings(search=False), tmp_path).graph
+    assert_finds_what_the_cpu_finds(backend, with_overflows(graph, overflows), model.spec, precision)
 
 
 def test_a_detr_is_built_in_int8_and_fp16_and_one_of_them_serves(backend, tmp_path, scenes):
