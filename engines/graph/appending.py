@@ -23,9 +23,7 @@ class Appender:
         names = [
             item if isinstance(item, str) else self._index.add_constant("adapted/constant", item) for item in inputs
         ]
-        output = self._index.new_name(f"adapted/{operator}")
-        self._model.graph.node.append(helper.make_node(operator, names, [output], output, **attributes))
-        return output
+        return self._index.add_node(f"adapted/{operator}", operator, names, **attributes)
 
     def in_fp32(self, tensor: str) -> str:
         return self.add("Cast", tensor, to=TensorProto.FLOAT)

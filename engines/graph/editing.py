@@ -46,6 +46,12 @@ class Index:
         self.constants[name] = self._graph.initializer[-1]
         return name
 
+    def add_node(self, wanted: str, operator: str, inputs: Sequence[str], **attributes: Any) -> str:
+        """Adds a node to the end of the graph, and returns the name that it shares with its output."""
+        name = self.new_name(wanted)
+        self._graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
 
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
     """A deep copy."""

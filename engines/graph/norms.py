@@ -21,7 +21,7 @@ def scale_norms(graph: onnx.ModelProto) -> onnx.ModelProto:
     index = Index(model)
     for node in list(model.graph.node):
         if node.name in overflows and (norm := _norm_from(node, index)):
-            model.graph.node.extend(_scale(norm, index))
+            _scale(norm, model, index)
     return with_shapes(model)
 
 
@@ -39,18 +39,14 @@ def _norm_from(square: onnx.NodeProto, index: Index) -> list[onnx.NodeProto] | N
     return nodes if attribute(nodes[1], "keepdims", 1) else None
 
 
-def _scale(norm: list[onnx.NodeProto], index: Index) -> list[onnx.NodeProto]:
-    """Edits the norm's nodes, and returns the new ones that they need."""
+def _scale(norm: list[onnx.NodeProto], model: onnx.ModelProto, index: Index) -> None:
     square, mean, *adds, root = norm
-    added: list[onnx.NodeProto] = []
 
     def new(op_type: str, *inputs: str) -> str:
-        name = index.new_name(f"{square.name}/{op_type}")
-        added.append(helper.make_node(op_type, inputs, [name], name))
-        return name
+        return index.add_node(f"{square.name}/{op_type}", op_type, inputs)
 
     largest = new("ReduceMax", new("Abs", square.input[0]), *mean.input[1:])
-    added[-1].attribute.extend(mean.attribute)
+    model.graph.node[-1].attribute.extend(mean.attribute)
     # A row of zeros must not be divided by its peak.
     peak = new("Max", largest, index.add_constant(f"{square.name}/one", np.array(1, np.float32)))
     square.input[0] = new("Div", square.input[0], peak)
@@ -58,6 +54,5 @@ def _scale(norm: list[onnx.NodeProto], index: Index) -> list[onnx.NodeProto]:
         epsilon = 1 if add.input[0] == mean.output[0] else 0
         add.input[epsilon] = new("Div", new("Div", add.input[epsilon], peak), peak)
     scaled_root = index.new_name(f"{root.output[0]}/scaled")
-    added.append(helper.make_node("Mul", [scaled_root, peak], root.output))
+    model.graph.node.append(helper.make_node("Mul", [scaled_root, peak], root.output))
     root.output[0] = scaled_root
-    return added
